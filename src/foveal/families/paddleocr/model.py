@@ -1,10 +1,7 @@
 """PaddleOCR-VL's tower. Its decoder has Qwen2-VL's M-RoPE and weight names."""
 
-import math
-from itertools import groupby
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
@@ -28,8 +25,7 @@ class PaddleOcrTower(ImageGridTower):
         block = BlockConfig(config["num_attention_heads"], config["hidden_act"], config["layer_norm_eps"])
         blocks = [Block(block, vision / f"encoder.layers.{i}") for i in range(config["num_hidden_layers"])]
         super().__init__(checkpoint, Linear.load(vision, "embeddings.patch_embedding"), blocks)
-        table = vision.stored("embeddings.position_embedding.weight").to(self.device, torch.float32)
-        self.table = table.T.unflatten(1, (math.isqrt(len(table)), -1))[None]  # [1, width, side, side]
+        self.table = self.position_table(vision.stored("embeddings.position_embedding.weight"))
         vision.ignore(["embeddings.packing_position_embedding.weight"])  # Published, but not used in inference.
         self.norm = LayerNorm(vision / "post_layernorm", block.eps)
         projector = weights.holding("pre_norm.weight", "mlp_AR", "projector")
@@ -37,12 +33,7 @@ class PaddleOcrTower(ImageGridTower):
         self.merger = Merger(pre_norm, Linear.load(projector, "linear_1"), Linear.load(projector, "linear_2"))
 
     def encode(self, x: Tensor, coordinates: list[Tensor], segments: Segments) -> Tensor:
-        start = 0
-        for (rows, columns), run in groupby((places[-1] + 1).tolist() for places in coordinates):
-            end = start + rows * columns * len(list(run))
-            stretched = F.interpolate(self.table, (rows, columns), mode="bilinear", align_corners=False)
-            x[start:end].unflatten(0, (-1, rows * columns)).add_(self._by_token(stretched[0].flatten(1).T, columns))
-            start = end
+        self.add_positions(x, coordinates, self.table, align_corners=False)
         angles = self.angles(torch.cat(coordinates))
         for block in self.blocks:
             x = block(x, segments, angles)

@@ -1,10 +1,12 @@
 """Qwen2-VL's tower and weight names, on which the later versions build."""
 
+import math
 from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
@@ -108,6 +110,24 @@ class Qwen2VlTower:
     def angles(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         angles = (upload(coordinates, self.device)[:, :, None] * self.frequencies).flatten(1)
         return angles.cos(), angles.sin()
+
+    def position_table(self, stored: Tensor) -> Tensor:
+        """A square table of learned positions as [1, width, side, side], for `add_positions`.
+
+        Its channels are last in memory. `interpolate` keeps that layout, so its result needs no transposing copy.
+        """
+        side = math.isqrt(len(stored))
+        return stored.to(self.device, torch.float32).view(1, side, side, -1).permute(0, 3, 1, 2)
+
+    def add_positions(self, x: Tensor, coordinates: list[Tensor], table: Tensor, align_corners: bool) -> None:
+        """Stretch the table over each tile's grid, and add it to the embedded patches in place."""
+        first = 0
+        for (rows, columns), run in groupby((part[-1] + 1).tolist() for part in coordinates):
+            stretched = F.interpolate(table, (rows, columns), mode="bilinear", align_corners=align_corners)
+            positions = self._by_token(stretched[0].flatten(1).T, columns)
+            end = first + len(list(run)) * len(positions)
+            x[first:end].view(-1, *positions.shape).add_(positions)
+            first = end
 
     def _by_token(self, patches: Tensor, columns: int) -> Tensor:
         squares = patches.view(-1, self.merge, columns // self.merge, self.merge, patches.shape[1])

@@ -1,12 +1,9 @@
 """Qwen3-VL's tower and decoder."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
@@ -26,11 +23,7 @@ class Qwen3VlTower(Qwen2VlTower):
         return replace(super().block_config(), names=replace(NAMES, up=("mlp.linear_fc1",), down="mlp.linear_fc2"))
 
     def load_extra_weights(self, vision: Weights) -> None:
-        table = vision.stored("pos_embed.weight").to(self.device, torch.float32)
-        side = math.isqrt(len(table))
-        # [1, width, side, side], with the channels last in memory. `interpolate` keeps that layout, so its result needs
-        # no transposing copy.
-        self.table = table.view(1, side, side, -1).permute(0, 3, 1, 2)
+        self.table = self.position_table(vision.stored("pos_embed.weight"))
         self.merger = _merger(vision / "merger")
         depths = self.deepstack_depths()
         self.deep_mergers = {depth: _merger(vision / f"deepstack_merger_list.{i}") for i, depth in enumerate(depths)}
@@ -41,13 +34,7 @@ class Qwen3VlTower(Qwen2VlTower):
         return self.config["deepstack_visual_indexes"]
 
     def encode(self, x: Tensor, coordinates: list[Tensor], segments: Segments) -> Tensor:
-        first = 0
-        for (rows, columns), run in groupby((part[-1] + 1).tolist() for part in coordinates):
-            stretched = F.interpolate(self.table, (rows, columns), mode="bilinear", align_corners=True)
-            positions = self._by_token(stretched[0].flatten(1).T, columns)
-            end = first + len(list(run)) * len(positions)
-            x[first:end].view(-1, *positions.shape).add_(positions)
-            first = end
+        self.add_positions(x, coordinates, self.table, align_corners=True)
         angles = self.angles(torch.cat(coordinates))
         deep = []
         for index, block in enumerate(self.blocks):
