@@ -40,7 +40,7 @@ setup(
     ext_modules=[
         Extension(
             f"foveal.kernels.cpu._{name}",
-            sources=["kernels/cpu/exports.cpp"],
+            sources=sorted(glob("kernels/cpu/*.cpp")),
             depends=glob("kernels/cpu/*.h"),
             extra_compile_args=[*FLAGS, *flags],
             extra_link_args=["-fopenmp"],

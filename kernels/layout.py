@@ -47,6 +47,9 @@ class AttentionMetadata:
     # int32 [tokens]: the first position of each query's bidirectional run, or its own position if it is in none. Only
     # a model whose sliding window does not apply within a run has these, and only together with `horizons`.
     run_starts: Tensor | None = None
+    # Each sequence's number of queries and its context length, on the host. Both are empty in a CUDA graph's batch.
+    host_queries: Sequence[int] = ()
+    host_contexts: Sequence[int] = ()
 
     @classmethod
     def of(
@@ -98,7 +101,7 @@ class AttentionMetadata:
                 columns = np.arange(-(-max(contexts) // BLOCK_SIZE), dtype=np.int32)
                 padded = padded.take(columns // scale, 1) * scale + columns % scale
             arrays = upload(padded, device), upload(np.array(slots, "i8"), device)
-            groups.append(cls(starts, lengths, *arrays, max(queries), *runs))
+            groups.append(cls(starts, lengths, *arrays, max(queries), runs[0], runs[1], queries, contexts))
         return tuple(groups)
 
     def for_states(self, read_slots: Sequence[int], write_slots: Mapping[int, int]) -> "AttentionMetadata":

@@ -83,13 +83,14 @@ struct SigmoidGate {
   const T* x;
   Int x_stride;
   const T* gate;
-  Int gate_stride, width;
+  Int gate_stride, width, gate_width;
 
   void operator()(Worker& worker, Int rows) const {
     worker.each(rows, [*this](Int r) {
       for (Int i = 0; i < width; i += LANES) {
         Int left = width - i;
-        Vec gated = times_sigmoid<T>(load(x + r * x_stride + i, left), load(gate + r * gate_stride + i, left));
+        Vec logits = gate_width == 1 ? splat(widen(gate[r * gate_stride])) : load(gate + r * gate_stride + i, left);
+        Vec gated = times_sigmoid<T>(load(x + r * x_stride + i, left), logits);
         store(out + r * width + i, gated, left);
       }
     });

@@ -1,9 +1,9 @@
 """Every operation in plain PyTorch. This class defines them, and the other back ends override some."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,12 @@ from torch import Tensor
 
 from foveal.errors import StartupError
 from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata, KVCache, Segments
+from foveal.kernels.matrix import CompactMatrix, CompositeMatrix, Matrix
+from foveal.kernels.quantization.compact import CompactWeight
+from foveal.kernels.quantization.weight import QuantizedWeight, Weight
 from foveal.kernels.reference import deltanet
+
+__all__ = ["ACTIVATIONS", "Forward", "Kernels", "Matrix", "Routing"]
 
 # Activation functions, by their names in checkpoints' configs.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,16 +29,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 # A forward pass. It takes each cache group's `AttentionMetadata`, then tensors with a row for each token, and returns a
 # tensor with a row for each token.
 Forward = Callable[..., Tensor]
-
-
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    """A linear layer's parameters, in the layout of the back end that packed them."""
-
-    weight: Tensor
-    bias: Tensor | None
-    inputs: int
-    outputs: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,18 +87,41 @@ class Kernels:
         """
         return forward
 
-    def pack(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Matrix:
-        """Prepare a [outputs, inputs] weight, in the checkpoint's dtype, for `linear`. `exact` is never quantized."""
-        return Matrix(self.cast(weight), None if bias is None else self.cast(bias), weight.shape[1], len(weight))
+    def quantize(self, weight: Tensor, bits: int = 8) -> Weight:
+        """A dense weight as `quantization` asks for it. `bits` is the width that int4 gives this weight's codes."""
+        return weight
+
+    def pack(self, weight: Weight, bias: Tensor | None, exact: bool = False) -> Matrix:
+        """Prepare a [outputs, inputs] weight, as the checkpoint has it, for `linear`. `exact` is never quantized."""
+        outputs, inputs = weight.shape
+        bias = None if bias is None else self.cast(bias)
+        if isinstance(weight, Tensor):
+            return Matrix(self.cast(weight), bias, inputs, outputs)
+        compact = CompactWeight.of(weight, self.device)
+        return CompactMatrix(compact.packed.codes, bias, inputs, outputs, compact)
+
+    def pack_parts(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
+        """Pack weights of different formats as one layer, with their outputs side by side."""
+        biases = [None] * len(weights) if bias is None else bias.split([len(weight) for weight in weights])
+        parts = tuple(self.pack(*pair) for pair in zip(weights, biases, strict=True))
+        if len(parts) == 1:
+            return parts[0]
+        return CompositeMatrix(torch.empty(0), None, parts[0].inputs, sum(part.outputs for part in parts), parts)
 
     def linear(
         self, x: Tensor, matrix: Matrix, activation: str | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """activation(x @ weight.T + bias) + residual, for x of [tokens, inputs]."""
-        y = F.linear(x, matrix.weight, matrix.bias)
+        if isinstance(matrix, CompositeMatrix):
+            y = torch.cat([self.linear(x, part) for part in matrix.parts], 1)
+        else:
+            y = F.linear(x, self._dense(matrix), matrix.bias)
         if activation:
             y = ACTIVATIONS[activation](y)
         return y if residual is None else y.add_(residual)
+
+    def _dense(self, matrix: Matrix) -> Tensor:
+        return matrix.compact.dequantize(self.dtype) if isinstance(matrix, CompactMatrix) else matrix.weight
 
     def gate(self, x: Tensor, activation: str) -> Tensor:
         """activation(first half of each row) * second half."""
@@ -111,12 +129,15 @@ class Kernels:
         return ACTIVATIONS[activation](gate) * up
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        """x * sigmoid(gate). Both are [tokens, width]."""
+        """x * sigmoid(gate). x is [tokens, width], and `gate` the same or [tokens, 1]."""
         return x * torch.sigmoid(gate)
 
-    def pack_stack(self, weights: Iterator[Tensor], count: int) -> Matrix:
+    def pack_stack(self, weights: Iterator[Weight], count: int) -> Matrix:
         """Pack `count` experts' weights of one shape, for `experts`. They are read one at a time, to save memory."""
-        first = self.pack(next(weights), None)
+        weight = next(weights)
+        if isinstance(weight, QuantizedWeight):
+            return self._pack_quantized_stack(chain([weight], weights), count)
+        first = self.pack(weight, None)
         stack = self._empty_stack(first.weight, count)
         stack[0] = first.weight
         for slot, weight in zip(stack[1:], weights, strict=True):
@@ -125,6 +146,10 @@ class Kernels:
                 raise StartupError("The checkpoint stores the experts of one layer in different dtypes.")
             slot.copy_(packed)
         return replace(first, weight=stack)
+
+    def _pack_quantized_stack(self, weights: Iterator[Weight], count: int) -> Matrix:
+        parts = tuple(self.pack(weight, None) for weight in weights)
+        return CompositeMatrix(torch.empty(0), None, parts[0].inputs, parts[0].outputs, parts)
 
     def _empty_stack(self, weight: Tensor, count: int) -> Tensor:
         return weight.new_empty(count, *weight.shape)
@@ -149,10 +174,14 @@ class Kernels:
     ) -> Tensor:
         """The weighted sum of each token's experts, each a gated MLP. `ids` and `weights` are the result of `route`."""
         outputs = x.new_empty(*ids.shape, down.outputs)
+
+        def weight(stack: Matrix, expert: int) -> Tensor:
+            return self._dense(stack.parts[expert]) if isinstance(stack, CompositeMatrix) else stack.weight[expert]
+
         for expert in ids.unique().tolist():
             tokens, choices = torch.where(ids == expert)
-            gated = self.gate(F.linear(x[tokens], gate_up.weight[expert]), activation)
-            outputs[tokens, choices] = F.linear(gated, down.weight[expert])
+            gated = self.gate(F.linear(x[tokens], weight(gate_up, expert)), activation)
+            outputs[tokens, choices] = F.linear(gated, weight(down, expert))
         return (outputs * weights[..., None]).sum(1).to(x.dtype)
 
     def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.kernels.layout import AttentionMetadata, KVCache, Segments
+from foveal.kernels.quantization.weight import Weight
 from foveal.kernels.reference import Kernels, Matrix, Routing
 from foveal.kernels.reference.deltanet import count_key_heads
 from foveal.kernels.triton import attention, deltanet, flash, moe, rows, tiles
@@ -31,7 +32,9 @@ class TritonKernels(Kernels):
         has_flash = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
         self.flash = has_flash and self.gpu.capability >= 80  # If cleared, Triton does all attention.
 
-    def pack(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None, exact: bool = False) -> Matrix:
+        if not isinstance(weight, Tensor):
+            return super().pack(weight, bias, exact)
         outputs, inputs = weight.shape
         weight = self.cast(weight)
         if inputs % _ALIGNMENT or outputs % _ALIGNMENT:
@@ -42,6 +45,8 @@ class TritonKernels(Kernels):
     def linear(
         self, x: Tensor, matrix: Matrix, activation: str | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        if type(matrix) is not Matrix:
+            return super().linear(x, matrix, activation, residual)
         if matrix.inputs % _ALIGNMENT:
             x = F.pad(x, (0, -matrix.inputs % _ALIGNMENT))
         if activation == "gelu_pytorch_tanh" and matrix.bias is not None and x.is_cuda:

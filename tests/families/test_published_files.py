@@ -120,7 +120,7 @@ def test_a_published_config_loads_every_tensor_at_full_size(tmp_path, monkeypatc
     checkpoint = replace(
         checkpoint, outline={name: {"dtype": "BF16", "shape": shape} for name, shape in shapes.items()}
     )
-    monkeypatch.setattr(Checkpoint, "check_unquantized", lambda _: None)
+    monkeypatch.setattr(Checkpoint, "check_quantization", lambda _: None)
     family, weights = Family.of(checkpoint), Weights.of(checkpoint, MetaKernels(Kernels(META, torch.bfloat16)))
     prompter, tower, decoder = family.prompter(), family.tower(weights), family.decoder(weights)
     assert not [tensor for tensor in shapes.keys() - weights.loaded if not UNUSED.search(tensor)]

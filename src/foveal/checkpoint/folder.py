@@ -11,7 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from foveal.checkpoint import consolidated, hub, safetensors_header
+from foveal.checkpoint import consolidated, hub, quantization, safetensors_header
+from foveal.checkpoint.config import with_defaults
 from foveal.errors import StartupError
 from foveal.records import digest
 
@@ -70,7 +71,7 @@ class Checkpoint:
         """
 
         def check(checkpoint: Checkpoint) -> None:
-            checkpoint.check_unquantized()
+            checkpoint.check_quantization()
             if check_family:  # Imported by name, because the gateway imports this module and must load no family.
                 import_module("foveal.families").Family.of(replace(checkpoint, model_impl=model_impl)).check()
             if needs_tokenizer:
@@ -85,7 +86,7 @@ class Checkpoint:
                 f"{model} has no config.json. Give a model in the transformers format, "
                 "or in Mistral's: params.json and consolidated*.safetensors."
             )
-        checkpoint.check_unquantized()
+        checkpoint.check_quantization()
         return checkpoint
 
     def _refuse_adapter(self, name: str) -> None:
@@ -97,10 +98,8 @@ class Checkpoint:
                 f"--lora-modules: foveal serve {base} --lora-modules NAME=FOLDER"
             )
 
-    def check_unquantized(self) -> None:
-        config = self.declared
-        if any(part.get("quantization_config") for part in (config, config.get("text_config") or {})):
-            raise StartupError("This checkpoint is quantized. Serve the model's unquantized weights.")
+    def check_quantization(self) -> None:
+        quantization.check(self.declared)
 
     def check_tokenizer_files(self) -> None:
         """Name a missing file. transformers would raise a long error, or build a tokenizer with no vocabulary."""
@@ -153,12 +152,11 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         """config.json, with transformers' defaults filled in if transformers knows the model type."""
-        from transformers import CONFIG_MAPPING, AutoConfig
-
-        if self.is_consolidated or self.model_type not in CONFIG_MAPPING:
-            return self.declared
+        declared = self.declared
+        if self.is_consolidated:
+            return declared
         try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False).to_dict()
+            return with_defaults(self.folder, declared)
         except Exception as error:  # Its validators raise errors of many classes.
             raise StartupError(f"transformers cannot read {self.folder / 'config.json'}: {_one_line(error)}.") from None
 

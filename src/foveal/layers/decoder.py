@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.kernels.reference import Matrix
 from foveal.layers.batch import Batch
 from foveal.layers.cache_spec import CacheSpec, SharedKVSpec
 from foveal.layers.decoder_config import DecoderConfig
 from foveal.layers.decoder_layer import DecoderLayer, dense_layer
+from foveal.layers.embedding import load_table, look_up
 from foveal.layers.linear import Linear
 from foveal.layers.norm import load_norm_weight
 from foveal.layers.per_layer_embeddings import PerLayerEmbeddings
@@ -54,9 +56,8 @@ class Decoder:
         # The name of the LM head's tensor if the checkpoint lacks it, in which case the embeddings are tied.
         self.missing_head = None if "weight" in head else f"{head.prefix}weight"
         if self.shard.share.index == 0:  # The other tensor-parallel ranks see no tokens and make no logits.
-            # The table stays in the checkpoint's dtype, since a step reads only a few of its rows.
-            self.table = body.stored("embed_tokens.weight").to(self.kernels.device)
-            self.head = Linear(self.kernels, head.stored("weight") if "weight" in head else self.table)
+            self.table = load_table(body, "embed_tokens.weight")
+            self.head = _load_head(head, "weight") if "weight" in head else _load_head(body, "embed_tokens.weight")
             self._embedded_ids = None
             if config.embedded_as:
                 replaced = dict(config.embedded_as)
@@ -100,7 +101,7 @@ class Decoder:
         """[tokens, input_width]"""
         if self._embedded_ids is not None:
             token_ids = self._embedded_ids.index_select(0, token_ids)
-        x = _scaled(self.kernels.cast(self.table.index_select(0, token_ids)), self.config.embedding_scale)
+        x = _scaled(look_up(self.kernels, self.table, token_ids), self.config.embedding_scale)
         return torch.cat([x, self.per_layer.look_up(token_ids)], 1) if self.per_layer else x
 
     def forward(self, x: Tensor, caches: Sequence[Any], batch: Batch) -> Tensor:
@@ -166,6 +167,13 @@ class Decoder:
             if batch.deep_streams is not None and index < len(batch.deep_streams):
                 x += batch.deep_streams[index]
         return x if update is None else self.kernels.add(x, update, self.config.residual_scale)
+
+
+def _load_head(weights: Weights, name: str) -> Linear:
+    def pack() -> Matrix:
+        return weights.kernels.pack(weights.quantize("lm_head", weights.matrix(name)), None)
+
+    return Linear(weights.kernels, weights.cached(f"{name} head", pack))
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

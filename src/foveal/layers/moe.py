@@ -1,6 +1,6 @@
 """The decoder's mixture-of-experts feed-forward block."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 import torch
@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.errors import StartupError
-from foveal.kernels.reference import Routing
+from foveal.kernels.quantization.weight import Weight, dense, fuse, select_columns, select_rows
+from foveal.kernels.reference import Matrix, Routing
 from foveal.layers.batch import Batch
 from foveal.layers.decoder_config import DecoderConfig
 from foveal.layers.linear import Linear
+from foveal.layers.mlp import GatedMLP
 from foveal.layers.moe_config import MoEConfig
 from foveal.layers.weights import Weights
 
@@ -46,39 +48,62 @@ class SparseMoE:
         self._activation = config.activation
         share = weights.shard.share
 
+        # A shared expert of a quantized checkpoint often has another format than the routed ones, so it runs apart.
+        is_apart = any(weights.is_quantized(name) for name in _down_projections(weights, shared))
+        stacked = None if is_apart else shared
+        self._shared = GatedMLP(weights, config.activation, shared) if shared and is_apart else None
+
         router_rows = [_checked(weights, f"{router}.weight", moe.experts, config.hidden)]
         if shared_gate:
             router_rows.append(_checked(weights, f"{shared_gate}.weight", 1, config.hidden))
         # A router is never quantized, because a small error in its logits changes which experts run.
-        self._router = Linear(kernels, torch.cat(router_rows), exact=True)
+        self._router = Linear(kernels, torch.cat([dense(rows) for rows in router_rows]), exact=True)
 
-        pieces = -(-weights.shape(f"{shared}.up_proj.weight")[0] // moe.width) if shared else 0
-        factors = _checked(weights, scales, moe.experts).float() if scales else torch.ones(moe.experts)
+        pieces = -(-weights.shape(f"{stacked}.up_proj.weight")[0] // moe.width) if stacked else 0
+        factors = dense(_checked(weights, scales, moe.experts)).float() if scales else torch.ones(moe.experts)
         factors = (factors * moe.scale).to(kernels.device, torch.float32)
         self._routing = Routing(factors, moe.top_k, moe.renormalize, pieces)
 
-        def matrices(projection: str) -> Iterator[Tensor]:
-            routed = _routed(weights / "experts", projection, moe, config.hidden)
-            return chain(routed, _shared(weights / shared, projection, moe.width)) if shared else routed
+        def stack(projection: str, select: Callable[[Weight], Weight]) -> Matrix:
+            def pack() -> Matrix:
+                matrices = _routed(weights / "experts", projection, moe, config.hidden)
+                if stacked:
+                    matrices = chain(matrices, _shared(weights / stacked, projection, moe.width))
+                selected = (weights.quantize(f"experts.{projection}", select(matrix)) for matrix in matrices)
+                return kernels.pack_stack(selected, moe.experts + pieces)
 
-        gate_ups = (share.of(matrix.unflatten(0, (2, -1)), 1).flatten(0, 1) for matrix in matrices("gate_up_proj"))
-        downs = (share.of(matrix, 1) for matrix in matrices("down_proj"))
-        self.gate_up = kernels.pack_stack(gate_ups, moe.experts + pieces)
-        self.down = kernels.pack_stack(downs, moe.experts + pieces)
+            return weights.cached(f"experts.{projection}", pack)
+
+        own = share.of(torch.arange(moe.width))
+        self.gate_up = stack("gate_up_proj", lambda matrix: select_rows(matrix, torch.cat([own, own + moe.width])))
+        self.down = stack("down_proj", lambda matrix: select_columns(matrix, own))
 
     @property
     def activation_width(self) -> int:
         per_choice = self.gate_up.outputs + self.down.inputs + self.down.outputs
-        return self._router.matrix.outputs + self._routing.choices * per_choice + self.down.outputs
+        shared = self._shared.activation_width if self._shared else 0
+        return self._router.matrix.outputs + self._routing.choices * per_choice + self.down.outputs + shared
 
     def __call__(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
         """The router reads `router_input` in place of `x`, for a model that normalises the two differently."""
+        kernels = self._kernels
         logits = self._router(x if router_input is None else router_input)
-        ids, weights = self._kernels.route(logits, self._routing)
-        return self._shard.total(self._kernels.experts(x, ids, weights, self.gate_up, self.down, self._activation))
+        ids, weights = kernels.route(logits, self._routing)
+        routed = self._shard.total(kernels.experts(x, ids, weights, self.gate_up, self.down, self._activation))
+        if not self._shared:
+            return routed
+        shared = self._shared(x, batch)
+        gate = logits[:, self._routing.experts :]
+        return kernels.add(routed, kernels.sigmoid_gate(shared, gate) if gate.shape[1] else shared, 1)
 
 
-def _routed(weights: Weights, projection: str, moe: MoEConfig, hidden: int) -> Iterator[Tensor]:
+def _down_projections(weights: Weights, shared: str | None) -> list[str]:
+    """The names of the first routed expert's and the shared expert's down projections."""
+    names = "experts.down_proj", "experts.0.down_proj.weight", f"{shared}.down_proj.weight"
+    return [name for name in names if name in weights]
+
+
+def _routed(weights: Weights, projection: str, moe: MoEConfig, hidden: int) -> Iterator[Weight]:
     """Each routed expert's [outputs, inputs] matrix of `gate_up_proj` or `down_proj`, read one at a time.
 
     A checkpoint has a module for each expert, or one tensor for all of them. Qwen3-VL's tensors are transposed.
@@ -87,21 +112,25 @@ def _routed(weights: Weights, projection: str, moe: MoEConfig, hidden: int) -> I
     if "gate_up_proj" not in weights:
         if projection == "down_proj":
             return (_checked(weights, f"{expert}.down_proj.weight", hidden, moe.width) for expert in experts)
-        return (
-            torch.cat([_checked(weights, f"{expert}.{half}_proj.weight", moe.width, hidden) for half in ("gate", "up")])
-            for expert in experts
-        )
+        return (_gate_and_up(weights, expert, moe.width, hidden) for expert in experts)
     # Both tensors decide the layout together, because one of them may be square.
     shapes = weights.shape("gate_up_proj"), weights.shape("down_proj")
     expected = (moe.experts, 2 * moe.width, hidden), (moe.experts, hidden, moe.width)
     if shapes == expected:
-        return (weights.stored_slice(projection, expert) for expert in experts)
+        return (weights.matrix(projection, expert) for expert in experts)
     if shapes == tuple((count, inputs, outputs) for count, outputs, inputs in expected):
-        return (weights.stored_slice(projection, expert).T.contiguous() for expert in experts)
+        return (dense(weights.matrix(projection, expert)).T.contiguous() for expert in experts)
     raise StartupError(
         f"The checkpoint's {weights.prefix}gate_up_proj and down_proj have the shapes {shapes[0]} and {shapes[1]}, "
         f"and its config needs {expected[0]} and {expected[1]}."
     )
+
+
+def _gate_and_up(weights: Weights, expert: int, width: int, hidden: int) -> Weight:
+    fused = fuse([_checked(weights, f"{expert}.{half}_proj.weight", width, hidden) for half in ("gate", "up")])
+    if len(fused) > 1:
+        raise StartupError(f"The checkpoint quantizes {weights.prefix}{expert}'s gate_proj and up_proj differently.")
+    return fused[0]
 
 
 def _shared(weights: Weights, projection: str, width: int) -> Iterator[Tensor]:
@@ -116,9 +145,9 @@ def _shared(weights: Weights, projection: str, width: int) -> Iterator[Tensor]:
     return (torch.cat(pair) for pair in zip(gates, ups, strict=True))
 
 
-def _checked(weights: Weights, name: str, *shape: int) -> Tensor:
+def _checked(weights: Weights, name: str, *shape: int) -> Weight:
     """A stored tensor, which must have the shape that the config gives it. The kernels index by the config's sizes."""
-    tensor = weights.stored(name)
+    tensor = weights.matrix(name)
     if tensor.shape != shape:
         raise StartupError(
             f"The checkpoint's {weights.prefix}{name} has the shape {tuple(tensor.shape)}, "

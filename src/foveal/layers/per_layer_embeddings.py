@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal.layers.decoder_config import DecoderConfig
+from foveal.layers.embedding import load_table, look_up
 from foveal.layers.linear import Linear
 from foveal.layers.norm import load_norm_weight
 from foveal.layers.weights import Weights
@@ -28,11 +29,10 @@ class PerLayerEmbeddings:
         self._eps = config.eps * config.hidden  # The same as dividing the norm's input by the square root of `hidden`.
         self._table_scale = torch.tensor(self._dim**0.5, dtype=self._kernels.dtype).item() * _HALF_VARIANCE
         if body.shard.share.index == 0:
-            # The table may be half of the model. It stays in the checkpoint's dtype, since a step reads few rows.
-            self.table = body.stored("embed_tokens_per_layer.weight").to(self._kernels.device)
+            self.table = load_table(body, "embed_tokens_per_layer.weight")
 
     def look_up(self, token_ids: Tensor) -> Tensor:
-        return self._kernels.cast(self.table.index_select(0, token_ids))
+        return look_up(self._kernels, self.table, token_ids)
 
     def __call__(self, embeddings: Tensor, looked_up: Tensor) -> Tensor:
         """From [tokens, hidden] and the table's [tokens, width] to [tokens, layers, per_layer_dim]."""

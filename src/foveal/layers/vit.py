@@ -111,22 +111,24 @@ class Block:
 def _mlp(weights: Weights, names: BlockNames) -> tuple[Linear, Linear]:
     """Load the MLP's up and down projections.
 
-    The hidden width is padded with padding, since a GPU's fastest matrix products need aligned rows. Qwen2.5-VL's is
-    3420.
+    A dense MLP's hidden width is padded with zeros, since a GPU's fastest matrix products need aligned rows.
+    Qwen2.5-VL's is 3420.
     """
+    padding = -weights.shape(f"{names.down}.weight")[1] % _ALIGNMENT
+    is_quantized = weights.kernels.quantization or any(
+        weights.is_quantized(f"{x}.weight") for x in (*names.up, names.down)
+    )
+    if is_quantized or not padding:
+        return Linear.load(weights, *names.up), Linear.load(weights, names.down)
 
     def bias(layers: tuple[str, ...], padding: int) -> Tensor | None:
         if f"{layers[0]}.bias" not in weights:
             return None
         return torch.cat([F.pad(weights.stored(f"{name}.bias"), (0, padding)) for name in layers])
 
-    down = weights.stored(f"{names.down}.weight")
-    padding = -down.shape[1] % _ALIGNMENT
     up = torch.cat([F.pad(weights.stored(f"{name}.weight"), (0, 0, 0, padding)) for name in names.up])
-    return (
-        Linear(weights.kernels, up, bias(names.up, padding)),
-        Linear(weights.kernels, F.pad(down, (0, padding)), bias((names.down,), 0)),
-    )
+    down = F.pad(weights.stored(f"{names.down}.weight"), (0, padding))
+    return Linear(weights.kernels, up, bias(names.up, padding)), Linear(weights.kernels, down, bias((names.down,), 0))
 
 
 def _add(residual: Tensor, linear: Linear, x: Tensor, scale: Tensor | None) -> Tensor:

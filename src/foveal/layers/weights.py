@@ -1,33 +1,25 @@
 """Reading weights by name, one at a time, so that a service holds only those that it asks for."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint, consolidated
-from foveal.checkpoint.safetensors_header import TensorEntry
 from foveal.errors import StartupError
+from foveal.kernels.quantization.weight import Weight, dense, select_rows
 from foveal.kernels.reference import Kernels
 from foveal.layers.shard import Shard
+from foveal.layers.source import Source
+from foveal.layers.weight_cache import WeightCache
 from foveal.records import digest
 
+T = TypeVar("T")
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    """Where a tensor is stored."""
-
-    path: Path
-    name: str
-    # The head size, if the checkpoint's RoPE pairs adjacent features and not a head's two halves. Otherwise 0.
-    interleaved_head: int = 0
-    entry: TensorEntry | None = None  # Its dtype and shape, if it comes from a checkpoint's outline and has no values.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +31,14 @@ class Weights:
     prefix: str = ""
     shard: Shard = field(default_factory=Shard)  # The tensor-parallel rank. Only the decoder is sharded.
     loaded: set[str] = field(default_factory=set)  # The full names read so far, shared with every derived view.
+    # The bits that --quantization int4 gives a matrix, by its full name. A tower's matrices get 8.
+    bits: Callable[[str], int] = lambda name: 8
+    cache: WeightCache | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Weights":
         config = checkpoint.declared
-        checkpoint.check_unquantized()
+        checkpoint.check_quantization()
         if checkpoint.outline is not None:
             return _OutlineWeights.of(checkpoint, kernels)
         sources: dict[str, Source] = {}
@@ -95,25 +90,47 @@ class Weights:
         return digest(*hashes)
 
     def stored(self, name: str) -> Tensor:
-        """A tensor on the CPU, in the checkpoint's dtype."""
+        """A tensor on the CPU, in the checkpoint's dtype. A quantized one is dequantized to float32."""
+        return dense(self.matrix(name))
+
+    def matrix(self, name: str, index: int | None = None) -> Weight:
+        """As `stored`, but a quantized matrix stays so. With `index`, only that matrix of a stack is read."""
         source = self._source(name)
         self.loaded.add(self.prefix + name)
+        weight = source.reader.read(index) if source.reader else self._read(source, index)
+        if source.interleaved_head:  # [heads, pairs, 2] to [heads, 2, pairs]
+            rows = torch.arange(len(weight)).view(-1, source.interleaved_head // 2, 2)
+            return select_rows(weight, rows.transpose(1, 2).flatten())
+        return weight
+
+    def _read(self, source: Source, index: int | None) -> Tensor:
         # Copy the tensor and close the memory map, since the pages of an open map would count as resident memory.
         with safe_open(source.path, "pt") as file:
-            tensor = file.get_tensor(source.name).clone()
-        if source.interleaved_head:  # [heads, pairs, 2, inputs] to [heads, 2, pairs, inputs]
-            return tensor.unflatten(0, (-1, source.interleaved_head // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return tensor
-
-    def stored_slice(self, name: str, index: int) -> Tensor:
-        """`stored(name)[index]`, without reading the rest of the tensor."""
-        source = self._source(name)
-        self.loaded.add(self.prefix + name)
-        with safe_open(source.path, "pt") as file:
+            if index is None:
+                return file.get_tensor(source.name).clone()
             return file.get_slice(source.name)[index : index + 1][0].clone()
+
+    def is_quantized(self, name: str) -> bool:
+        """Whether `matrix(name)` is a `QuantizedWeight`."""
+        reader = self._source(name).reader
+        return reader is not None and reader.is_quantized
+
+    def quantize(self, name: str, weight: Weight) -> Weight:
+        """Apply --quantization to a part of the matrix `name`, unless the checkpoint has quantized it."""
+        return self.kernels.quantize(weight, self.bits(self.prefix + name)) if isinstance(weight, Tensor) else weight
+
+    def cached(self, name: str, make: Callable[[], T], is_sparse: bool = False) -> T:
+        """What `make` builds from these weights, from the cache on disk if there is one. See `WeightCache.get`."""
+        if not self.cache:
+            return make()
+        return self.cache.get(f"{self.prefix}{name} {self.shard.share}", make, self.loaded, is_sparse)
 
     def shape(self, name: str) -> tuple[int, ...]:
         source = self._source(name)
+        if source.reader:
+            return source.reader.shape
+        if source.entry:
+            return tuple(source.entry["shape"])
         with safe_open(source.path, "pt") as file:
             return tuple(file.get_slice(source.name).get_shape())
 
@@ -140,17 +157,9 @@ class _OutlineWeights(Weights):
         # The first expert of a layer stands for all, so the others count as read.
         return cls(kernels, sources, loaded={name for name in sources if ".experts." in name})
 
-    def stored(self, name: str) -> Tensor:
-        entry = self._source(name).entry
-        assert entry
-        self.loaded.add(self.prefix + name)
-        dtype = _DTYPES.get(entry["dtype"], torch.float32)
+    def _read(self, source: Source, index: int | None) -> Tensor:
+        assert source.entry
+        shape = source.entry["shape"][index is not None :]
         # A loader may ask for a scalar's value, which a tensor on the meta device does not have.
-        device = "cpu" if math.prod(entry["shape"]) == 1 else "meta"
-        return torch.ones(entry["shape"], dtype=dtype, device=device)
-
-    def stored_slice(self, name: str, index: int) -> Tensor:
-        return self.stored(name)[index].clone()
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.stored(name).shape)
+        device = "cpu" if math.prod(shape) == 1 else "meta"
+        return torch.ones(shape, dtype=_DTYPES.get(source.entry["dtype"], torch.float32), device=device)

@@ -187,7 +187,7 @@ class Settings:
     dtype: str = setting("auto", _MODELS, "float32, bfloat16, float16, or auto for the fastest", values.dtype)
     kernels: str = setting("auto", _MODELS, "the kernel back end, such as reference, triton, avx2 or avx512")
     quantization: str | None = setting(
-        None, _MODELS, "int8, to multiply in 8 bits on a CPU: faster, and slightly less exact", values.one_of("int8")
+        None, _MODELS, "int4, int8 or fp8, to quantize weights as they load", values.one_of("int4", "int8", "fp8")
     )
     gpu_memory_utilization: float = setting(0.9, _MODELS, "the share of a GPU to use", values.within(float, 0.01, 1))
     tensor_parallel_size: int = setting(

@@ -13,6 +13,7 @@ from foveal.checkpoint import Checkpoint
 from foveal.errors import StartupError
 from foveal.families import Family
 from foveal.families.worst_case import worst_items
+from foveal.kernels.quantization.weight import Weight
 from foveal.kernels.reference import Kernels, Matrix
 from foveal.launcher.placement import place
 from foveal.layers.decoder import Decoder
@@ -53,10 +54,10 @@ class MetaKernels(Kernels):
         self._packer = copy.copy(real)
         self._packer.device = self.device
 
-    def pack(self, weight: Tensor, bias: Tensor | None, exact: bool = False) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None, exact: bool = False) -> Matrix:
         return self._packer.pack(weight, bias, exact)
 
-    def pack_stack(self, weights: Iterator[Tensor], count: int) -> Matrix:
+    def pack_stack(self, weights: Iterator[Weight], count: int) -> Matrix:
         """Only the first expert is packed, since a model may have tens of thousands."""
         first = self.pack(next(weights), None)
         return replace(first, weight=first.weight.new_empty(count, *first.weight.shape))

@@ -1,12 +1,22 @@
 """The small layers that Gemma 4's towers share."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from foveal.layers.linear import Linear
+from foveal.layers.linear import Linear, RowSelection
+from foveal.layers.shard import Share
 from foveal.layers.weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class _HeadOrder:
+    order: Tensor  # A permutation of each head's features.
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (-1, len(self.order)))[:, self.order].flatten(0, 1)
 
 
 class ClippedLinear:
@@ -17,23 +27,24 @@ class ClippedLinear:
 
     def __init__(self, weights: Weights, clipped: bool, *names: str, orders: Mapping[str, Tensor] = {}) -> None:
         """`orders` has a permutation of each head's output features, for the layers that need one."""
-        matrices = [weights.stored(f"{name}.linear.weight") for name in names]
-        for name, order in orders.items():
-            index = names.index(name)
-            matrices[index] = matrices[index].unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
 
         def bounds(name: str, side: str) -> tuple[float, float]:
             low, high = (weights.stored(f"{name}.{side}_{end}").item() for end in ("min", "max"))
             return low, high
 
         input_bounds = [bounds(name, "input") if clipped else None for name in names]
+
+        def load(*fused: str) -> Linear:
+            rows: list[RowSelection] = [_HeadOrder(orders[name]) if name in orders else Share() for name in fused]
+            return Linear.load(weights, *(f"{name}.linear" for name in fused), rows=rows)
+
         if len(set(input_bounds)) == 1:  # Then one product serves them all.
-            self._parts = [(input_bounds[0], Linear(weights.kernels, torch.cat(matrices)))]
+            self._parts = [(input_bounds[0], load(*names))]
         else:
-            self._parts = [(x, Linear(weights.kernels, each)) for x, each in zip(input_bounds, matrices, strict=True)]
+            self._parts = [(x, load(name)) for x, name in zip(input_bounds, names, strict=True)]
         self._output_bounds: tuple[Tensor, ...] = ()  # The lowest and the highest value of each column.
         if clipped:
-            widths = torch.tensor([len(matrix) for matrix in matrices])
+            widths = torch.tensor([weights.shape(f"{name}.linear.weight")[0] for name in names])
             by_column = torch.tensor([bounds(name, "output") for name in names]).T.repeat_interleave(widths, 1)
             self._output_bounds = weights.kernels.cast(by_column).unbind()
 
