@@ -13,13 +13,11 @@ from math import prod
 import torch
 from torch import Tensor
 
-from foveal.kernels.cpu.calls import EagerCalls, Library, Tape, double
+from foveal.kernels.cpu.calls import Tape, double
 from foveal.kernels.cpu.linear import ACTIVATION_CODES, LinearKernels, address_of
-from foveal.kernels.cpu.memory import empty_in_huge_pages
-from foveal.kernels.cpu.packing import GROUP, STRIP, to_groups, to_strips
+from foveal.kernels.cpu.packing import STRIP
 from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata, KVCache, Segments
-from foveal.kernels.quantization.weight import Weight, dense
-from foveal.kernels.reference import Forward, Kernels, Matrix, Routing
+from foveal.kernels.reference import Forward
 from foveal.kernels.reference.deltanet import count_key_heads
 
 DTYPES = (torch.float32, torch.bfloat16)

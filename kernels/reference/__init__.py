@@ -58,6 +58,9 @@ class Kernels:
 
     name = "reference"
     quantization: str | None = None
+    # Whether a product with a quantized weight takes its inputs as they are. Otherwise it may round them to 8 bits.
+    exact_inputs = False
+    kv_cache_dtype = "auto"
     # Whether a weight that the checkpoint stores in 16 bits stays in 16 bits in memory, whatever the dtype.
     keeps_16_bits = False
 
@@ -75,6 +78,11 @@ class Kernels:
     def queued(self) -> bool:
         """Whether calls only queue work on the device and never wait for it, so that the host can run ahead."""
         return self.device.type == "cuda" and self.name != "reference"
+
+    @property
+    def packing(self) -> str:
+        """Everything about these kernels that decides what `quantize` and `pack` make of a weight."""
+        return f"{self.name} {self.dtype_name} {self.quantization}"
 
     def cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)

@@ -16,7 +16,9 @@ from foveal.settings import Settings
 
 
 def kernels_for(settings: Settings) -> Kernels:
-    return choose_kernels(settings.device, settings.dtype, settings.kernels, settings.quantization)
+    kernels = choose_kernels(settings.device, settings.dtype, settings.kernels, settings.quantization)
+    kernels.kv_cache_dtype = settings.kv_cache_dtype
+    return kernels
 
 
 def load_decoder(checkpoint: Checkpoint, kernels: Kernels, settings: Settings, share: Share) -> Decoder:

@@ -8,7 +8,7 @@ The package `generic` serves the models that have no family, through transformer
 """
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import entry_points
 from types import ModuleType
@@ -18,6 +18,7 @@ from foveal.checkpoint import Checkpoint
 from foveal.errors import StartupError
 from foveal.families import checkpoint_checks
 from foveal.families.prompter import Prompter
+from foveal.layers.int4_bits import int4_bits
 
 if TYPE_CHECKING:
     from foveal.layers.decoder import Decoder
@@ -94,6 +95,7 @@ class Family:
             self.check()
         if name := self._built_in_name:
             checkpoint_checks.check_decoder_config(self.checkpoint, name)
+        weights = replace(weights, bits=int4_bits(self.checkpoint.text_config))
         decoder: Decoder = import_module(f"{self.package}.model").load_decoder(self.checkpoint, weights)
         if weights.shard.share.index == 0:  # The other shards read neither the embeddings nor the head.
             checkpoint_checks.warn_of_missing_head(self.checkpoint, decoder)

@@ -13,6 +13,7 @@ from foveal.checkpoint import Checkpoint, consolidated
 from foveal.errors import StartupError
 from foveal.kernels.quantization.weight import Weight, dense, select_rows
 from foveal.kernels.reference import Kernels
+from foveal.layers.quantized import with_readers
 from foveal.layers.shard import Shard
 from foveal.layers.source import Source
 from foveal.layers.weight_cache import WeightCache
@@ -54,7 +55,7 @@ class Weights:
                     sources[consolidated.tensor_name(name, config)] = Source(path, name, head)
                 else:
                     sources[name] = Source(path, name)
-        return cls(kernels, sources)
+        return cls(kernels, with_readers(checkpoint, sources))
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -154,6 +155,7 @@ class _OutlineWeights(Weights):
         for name, entry in checkpoint.tensors.items():
             key = consolidated.tensor_name(name, config) if checkpoint.is_consolidated else name
             sources[key] = Source(checkpoint.folder, name, entry=entry)
+        sources = with_readers(checkpoint, sources)
         # The first expert of a layer stands for all, so the others count as read.
         return cls(kernels, sources, loaded={name for name in sources if ".experts." in name})
 

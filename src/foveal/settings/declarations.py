@@ -189,6 +189,10 @@ class Settings:
     quantization: str | None = setting(
         None, _MODELS, "int4, int8 or fp8, to quantize weights as they load", values.one_of("int4", "int8", "fp8")
     )
+    kv_cache_dtype: str = setting("auto", "serve llm", "int8, to keep keys and values in 8 bits", values.one_of("auto"))
+    cache_dir: str | None = setting(
+        None, _MODELS, "where quantized weights and start-up results are kept (default: ~/.cache/foveal)"
+    )
     gpu_memory_utilization: float = setting(0.9, _MODELS, "the share of a GPU to use", values.within(float, 0.01, 1))
     tensor_parallel_size: int = setting(
         1, _MODELS, "processes among which to split the decoder, each with a GPU of its own", values.within(int, 1, 64)

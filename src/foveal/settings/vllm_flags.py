@@ -61,7 +61,7 @@ IGNORED: dict[str, IgnoredFlag] = {
     **_options("the checkpoint's files show its layout", "config_format", choices=("auto", "hf", "mistral")),
     **_options("the checkpoint's files show its layout", "load_format", choices=("auto", "safetensors", "mistral")),
     **_options("that is the default", "pipeline_parallel_size", "data_parallel_size", choices=("1",)),
-    **_options("that is the default", "kv_cache_dtype", "generation_config", choices=("auto",)),
+    **_options("that is the default", "generation_config", choices=("auto",)),
     **_options("that is the default", "task", "runner", choices=("auto", "generate")),
     **_options("that is the default", "cpu_offload_gb", choices=("0",)),
 }
