@@ -7,6 +7,7 @@ import torch
 
 from foveal.errors import StartupError
 from foveal.kernels import cpu, driver
+from foveal.kernels.cpu import amx
 from foveal.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ def choose_kernels(
         usable = ["triton"] if find_spec("triton") else []
     else:
         usable = [] if dtype == "float16" else list(cpu.libraries())
+        if amx.LIBRARY in usable and dtype != "float32" and amx.is_available():
+            usable.insert(0, "amx")
     if backend == "auto":
         backend = usable[0] if usable else "reference"
         if not usable:
@@ -34,13 +37,23 @@ def choose_kernels(
 
     precision = _fastest_dtype(target, backend) if dtype == "auto" else getattr(torch, dtype)
     log.info("Using the %s kernels on %s in %s", backend, target, str(precision).removeprefix("torch."))
-    if quantization and backend in ("triton", "reference"):
-        log.warning("Only the compiled CPU kernels have --quantization %s, so the model runs unquantized", quantization)
+    kernels = _create(backend, target, precision)
+    if quantization and backend == "reference":
+        log.warning("The reference kernels do not have --quantization %s, so the model runs unquantized", quantization)
+    else:
+        kernels.quantization = quantization
+    kernels.exact_inputs = dtype == "float32"
+    return kernels
+
+
+def _create(backend: str, device: torch.device, dtype: torch.dtype) -> Kernels:
     if backend == "triton":
         from foveal.kernels.triton import TritonKernels  # Triton is not installed everywhere.
 
-        return TritonKernels(target, precision)
-    return Kernels(target, precision) if backend == "reference" else cpu.CpuKernels(backend, precision, quantization)
+        return TritonKernels(device, dtype)
+    if backend == "amx":
+        return amx.AmxKernels(amx.LIBRARY)
+    return Kernels(device, dtype) if backend == "reference" else cpu.CpuKernels(backend, dtype)
 
 
 def _device(name: str) -> torch.device:
@@ -81,5 +94,7 @@ def _fastest_dtype(device: torch.device, backend: str) -> torch.dtype:
     """A 16-bit dtype if the hardware multiplies in it. Emulated 16-bit arithmetic is slower than float32."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    native = backend in ("avx512bf16", "reference") and torch.cpu.get_capabilities().get("avx512_bf16")
+    native = backend == "amx" or (
+        backend in ("avx512bf16", "reference") and torch.cpu.get_capabilities().get("avx512_bf16")
+    )
     return torch.bfloat16 if native else torch.float32

@@ -131,6 +131,22 @@ struct ForChoices {
   void operator()(Worker& worker, Int rows) const { operation(worker, rows * choices); }
 };
 
+// Reorder each sorted row by its own expert's row of `order`.
+template <class T>
+struct GroupedReorder {
+  Int choices;
+  const Bands* bands;
+  Reorder<T> reorder;
+
+  void operator()(Worker& worker, Int rows) const {
+    worker.each(rows * choices, [this](Int r) {
+      auto ends_before = [r](const Band& band) { return band.top + band.height <= r; };
+      const Band* band = std::partition_point(bands->each + 0, bands->each + bands->count, ends_before);
+      reorder.row(r, reorder.order + band->expert * reorder.columns);
+    });
+  }
+};
+
 // Multiply each band by its expert's weights. An expert that no token chose is never read.
 template <class T, class A, class W>
 struct GroupedLinear {
@@ -138,7 +154,8 @@ struct GroupedLinear {
   const A* x;
   const W* weight;  // [experts, strips, inputs, STRIP]
   const Bands* bands;
-  Int choices, experts, inputs, outputs;
+  Int choices, experts, inputs, outputs, x_stride;
+  const Format* format;
 
   // The number of tasks must not depend on the routing. A thread that has fallen behind also counts the tasks of this
   // loop, and by then a later layer may have overwritten `bands`. So a task is an equal part of the total cost.
@@ -157,8 +174,9 @@ struct GroupedLinear {
       return (earlier.cost_before + earlier.cost()) * panels <= from;
     });
     for (; band < end && band->cost_before * panels < to; band++) {
-      const W* matrix = weight + band->expert * round_up(outputs, STRIP) * inputs;
-      Linear<T, A, W> linear{out, x, inputs, matrix, nullptr, nullptr, inputs, outputs, NONE};
+      const Int strip_size = format ? format->strip_bytes : STRIP * inputs;
+      const W* matrix = weight + band->expert * ceil_div(outputs, STRIP) * strip_size;
+      Linear<T, A, W> linear{out, x, x_stride, matrix, nullptr, nullptr, inputs, outputs, NONE, outputs, format};
       auto panel_at = [&](Int cost) {
         return std::min(ceil_div(std::max<Int>(cost - band->cost_before * panels, 0), band->cost()), panels);
       };

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "activation.h"
-#include "int8.h"
+#include "float_product.h"
+#include "integer_product.h"
 #include "product.h"
 #include "tall.h"
 #include "work_sharing.h"
@@ -17,7 +18,7 @@ constexpr Int ROWS_AHEAD = 16;           // How many output rows are prefetched 
 // with the prefetch, and an AVX2 processor's hardware prefetcher is faster.
 constexpr Int FETCHING_ROWS = LANES == 8 ? 3 : 1;
 
-// T is the output's type, A the input's and W the weights'.
+// T is the output's type, A the input's and W the weights'. Only Quantized weights have a `format`.
 template <class T, class A, class W>
 struct Linear {
   T* out;
@@ -27,6 +28,8 @@ struct Linear {
   const float* bias;
   const T* residual;
   Int inputs, outputs, activation;
+  Int out_stride;  // Of the residual too.
+  const Format* format;
 
   void operator()(Worker& worker, Int rows) const {
     Int across = ceil_div(outputs, TASK_COLUMNS), bands = ceil_div(rows, PANEL_ROWS);
@@ -42,20 +45,27 @@ struct Linear {
   }
 
   void panel(Int top, Int height, Int left, Int width, bool fetch_next) const {
-    constexpr Int DEPTH = std::is_same_v<A, InputGroup> ? SLICE / GROUP : SLICE;
     alignas(64) float sums[PANEL_ROWS][PANEL_COLUMNS];
     Int strips = ceil_div(width, STRIP);
     for (Int r = 0; r < std::min(height, ROWS_AHEAD); r++) fetch_row(top + r, left, width);
+    if constexpr (std::is_same_v<W, Quantized>) {
+      const W* first = weight + left / STRIP * format->strip_bytes;
+      multiply_quantized(QuantizedPanel<A>{sums, x + top * x_stride, x_stride, height, first, *format, strips}, inputs);
+    } else {
+      multiply_dense(sums, top, height, left, strips, fetch_next);
+    }
+    finish(*this, sums, top, height, left, width);
+  }
+
+  INLINE void multiply_dense(PanelRow* sums, Int top, Int height, Int left, Int strips, bool fetch_next) const {
     if constexpr (TALL_FITS && std::is_same_v<A, float>)
-      if (height >= TALL_ROWS && strips == TALL_STRIPS) {
-        multiply_tall(sums, x + top * x_stride, x_stride, height, weight + left * inputs, inputs);
-        return finish(*this, sums, top, height, left, width);
-      }
+      if (height >= TALL_ROWS && strips == TALL_STRIPS)
+        return multiply_tall(sums, x + top * x_stride, x_stride, height, weight + left * inputs, inputs);
     // Prefetch the next panel's weights while this panel is computed, a part with each tile of rows.
     const char* ahead = (const char*)(weight + (left + strips * STRIP) * inputs);
     Int step = fetch_next && height >= FETCHING_ROWS ? ceil_div(LINE_BYTES, ceil_div(height, TILE_ROWS)) : 0;
-    for (Int k = 0; k < inputs; k += DEPTH) {
-      Int depth = std::min(DEPTH, inputs - k);
+    for (Int k = 0; k < inputs; k += SLICE) {
+      Int depth = std::min(SLICE, inputs - k);
       auto locate = [slice = weight + left * inputs + k * STRIP, size = STRIP * inputs](Int strip, Int) {
         return slice + strip * size;
       };
@@ -66,13 +76,12 @@ struct Linear {
         ahead += strips * depth * STRIP * sizeof(W) / LINE_BYTES * step;
       }
     }
-    finish(*this, sums, top, height, left, width);
   }
 
   // Prefetch a row of the output and of the residual. Rows are too far apart for the hardware prefetcher, and another
   // core may hold their cache lines.
   INLINE void fetch_row(Int row, Int left, Int width) const {
-    for (Int at = row * outputs + left, end = at + width; at < end; at += LINE_BYTES / sizeof(T)) {
+    for (Int at = row * out_stride + left, end = at + width; at < end; at += LINE_BYTES / sizeof(T)) {
       __builtin_prefetch(out + at, 1);
       if (residual) __builtin_prefetch(residual + at);
     }
@@ -84,7 +93,7 @@ struct Linear {
     for (Int r = 0; r < height; r++) {
       if (r + ROWS_AHEAD < height) layer.fetch_row(top + r + ROWS_AHEAD, left, width);
       for (Int i = 0; i < width; i += LANES) {
-        Int at = (top + r) * layer.outputs + left + i;
+        Int at = (top + r) * layer.out_stride + left + i;
         Vec y = load(sums[r] + i);
         if (layer.bias) y += load(layer.bias + left + i, width - i);
         if (layer.activation) y = activate<T>(y, layer.activation);

@@ -1,24 +1,35 @@
 """The compiled CPU kernels that read weights: linear layers and experts."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from foveal.errors import StartupError
 from foveal.kernels.cpu.calls import EagerCalls, Library, Tape
 from foveal.kernels.cpu.memory import empty_in_huge_pages
-from foveal.kernels.cpu.packing import GROUP, to_groups, to_strips
-from foveal.kernels.quantization.weight import Weight, dense
-from foveal.kernels.reference import Kernels, Matrix, Routing
+from foveal.kernels.cpu.packing import QuantizedMatrix, pack_quantized, to_strips
+from foveal.kernels.matrix import CompositeMatrix, Matrix
+from foveal.kernels.quantization.rounding import to_float8, to_rotated_integers
+from foveal.kernels.quantization.weight import SUPER_GROUP, QuantizedWeight, Weight
+from foveal.kernels.reference import Kernels, Routing
 
 ACTIVATION_CODES = {None: 0, "silu": 1, "gelu": 2, "gelu_pytorch_tanh": 3, "quick_gelu": 4}
-_LINEARS = {
-    dtype: f"linear_{str(dtype).removeprefix('torch.')}"
-    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
-}
+_INPUT_SLICE_BYTES = 384  # The size of InputSlice in inputs.h.
 _MULTIPLY_ADDS_PER_CALL = 2**31  # Multiply-adds for each thread between two calls to `pace`: under a tenth of a second.
 _ROW_STEP = 96  # A long operation is split at multiples of this many rows.
+_MIXED_EXPERTS = (
+    "The experts of one layer are quantized in different ways, which the compiled CPU kernels cannot stack. "
+    "--kernels reference serves them. If they use act-order, so does --tensor-parallel-size 1."
+)
+_Rounded = dict[tuple[int, bool], Tensor]  # Inputs rounded to int8, by their group and whether they are rotated.
 
 
 class LinearKernels(Kernels):
+    """The part of `CpuKernels` that reads weights."""
+
     keeps_16_bits = True
 
     def __init__(self, name: str, library: str, dtype: torch.dtype, quantization: str | None) -> None:
@@ -27,19 +38,48 @@ class LinearKernels(Kernels):
         self.quantization = quantization
         self._calls: EagerCalls | Tape = EagerCalls(Library(library, self.dtype_name))
 
+    def quantize(self, weight: Tensor, bits: int = 8) -> Weight:
+        if not self.quantization:
+            return weight
+        if self.quantization == "fp8":
+            return to_float8(weight) if weight.shape[1] % 2 == 0 else weight
+        # Without VNNI, 7-bit codes multiply much faster than 8-bit ones. Beside 4-bit layers, the bit is not missed.
+        bits = min(bits, 7) if self.quantization == "int4" else 8
+        return to_rotated_integers(weight, bits, 32 if bits == 4 else 64)
+
     def pack(self, weight: Weight, bias: Tensor | None, exact: bool = False) -> Matrix:
         """Pack a weight into strips. A 16-bit weight stays in 16 bits, since the kernel widens it without loss."""
-        weight = dense(weight)
         outputs, inputs = weight.shape
-        if self.quantization and not exact:
-            weight = to_groups(weight)
-        elif inputs % 2 == 0 and torch.bfloat16 in (weight.dtype, self.dtype):
-            weight = weight.bfloat16()
-        elif self.dtype == torch.float32:
-            weight = weight if weight.dtype == torch.float16 else weight.float()
-        else:
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        if isinstance(weight, Tensor) and not exact:
+            weight = self.quantize(weight)
+        if inputs % 2 and self.dtype is torch.bfloat16 and (isinstance(weight, Tensor) or weight.is_float8):
             raise ValueError(f"bfloat16 needs an even number of inputs, not {inputs}")
-        return Matrix(to_strips(weight), None if bias is None else bias.to(torch.float32, copy=True), inputs, outputs)
+        if isinstance(weight, QuantizedWeight):
+            return pack_quantized(weight, bias)
+        if inputs % 2 == 0 and torch.bfloat16 in (weight.dtype, self.dtype):
+            weight = weight.bfloat16()
+        elif weight.dtype != torch.float16:
+            weight = weight.float()
+        return Matrix(to_strips(weight), bias, inputs, outputs)
+
+    def _pack_quantized_stack(self, weights: Iterator[Weight], count: int) -> Matrix:
+        first = self.pack(next(weights), None)
+        assert isinstance(first, QuantizedMatrix)
+        stack = self._empty_stack(first.weight, count)
+        stack[0] = first.weight
+        orders = [first.order]
+        for slot, weight in zip(stack[1:], weights, strict=True):
+            matrix = self.pack(weight, None)
+            if not isinstance(matrix, QuantizedMatrix) or not torch.equal(matrix.format, first.format):
+                raise StartupError(_MIXED_EXPERTS)
+            slot.copy_(matrix.weight)
+            orders.append(matrix.order)
+        if all(order is None for order in orders):
+            return replace(first, weight=stack)
+        plain = torch.arange(first.inputs, dtype=torch.int32)
+        rows = [plain if order is None else order for order in orders]
+        return replace(first, weight=stack, order=pad_sequence(rows, batch_first=True, padding_value=-1))
 
     def _empty_stack(self, weight: Tensor, count: int) -> Tensor:
         return empty_in_huge_pages(weight, count, *weight.shape)
@@ -48,28 +88,56 @@ class LinearKernels(Kernels):
         self, x: Tensor, matrix: Matrix, activation: str | None = None, residual: Tensor | None = None
     ) -> Tensor:
         rows, depth = x.shape
-        weight = matrix.weight
         out = self._calls.empty(self.dtype, rows, matrix.outputs)
         if depth != matrix.inputs or (residual is not None and residual.shape != out.shape):
             raise ValueError("The shapes of a linear layer's arguments do not match")
         residual = residual if residual is None else residual.contiguous()
-        _, stride = self._rows(x)
-        if weight.dtype is torch.uint8:
-            depth = -(-depth // GROUP)
-            groups = self._calls.empty(torch.uint8, rows, depth, GROUP + 8)  # Each is an InputGroup.
-            self._calls.call("quantize", rows, groups.data_ptr(), *self._rows(x), matrix.inputs)
-            x = groups
-            stride = depth
-        step = self._rows_per_call(rows, matrix.inputs * matrix.outputs)
-        for first in range(0, rows, step):
-            if first:
-                self.pace()
-            self._calls.call(
-                _LINEARS[weight.dtype], min(step, rows - first), _row(out, first), _row(x, first), stride,
-                weight.data_ptr(), address_of(matrix.bias), 0 if residual is None else _row(residual, first), depth,
-                matrix.outputs, ACTIVATION_CODES[activation],
-            )  # fmt: skip
+        rounded: _Rounded = {}
+        left = 0
+        for part in matrix.parts if isinstance(matrix, CompositeMatrix) else (matrix,):
+            product, inputs, stride, depth, layout = self._inputs(x, part, rounded)
+            step = self._rows_per_call(rows, part.inputs * part.outputs)
+            for first in range(0, rows, step):
+                if first:
+                    self.pace()
+                self._calls.call(
+                    f"linear_{product}", min(step, rows - first), _row(out, first) + left, _row(inputs, first), stride,
+                    part.weight.data_ptr(), address_of(part.bias),
+                    0 if residual is None else _row(residual, first) + left, depth, part.outputs,
+                    ACTIVATION_CODES[activation], matrix.outputs, layout,
+                )  # fmt: skip
+            left += part.outputs * out.element_size()
         return out
+
+    def _inputs(
+        self, x: Tensor, matrix: Matrix, rounded: _Rounded, sorted_by: tuple[int, Tensor] | None = None
+    ) -> tuple[str, Tensor, int, int, int]:
+        """The name of the product for `matrix`, its inputs, their stride and depth, and the address of its Format.
+
+        `rounded` lets the parts of a layer share their inputs. For experts, `sorted_by` is the choices and the bands.
+        """
+        if not isinstance(matrix, QuantizedMatrix):
+            return str(matrix.weight.dtype).removeprefix("torch."), x, self._rows(x)[1], matrix.inputs, 0
+        calls = self._calls
+        suffix, choices = ("_choices", sorted_by[:1]) if sorted_by else ("", ())
+        tokens = len(x) // sorted_by[0] if sorted_by else len(x)
+        if (order := matrix.order) is not None:
+            reordered = calls.empty(self.dtype, len(x), order.shape[-1])
+            bands = (sorted_by[1].data_ptr(),) if sorted_by else ()
+            calls.call(
+                f"reorder{suffix}", tokens, *choices, *bands, reordered.data_ptr(), *self._rows(x), order.data_ptr(),
+                order.shape[-1],
+            )  # fmt: skip
+            x, rounded = reordered, {}
+        depth = x.shape[1]
+        if not matrix.group or (self.exact_inputs and self.dtype is torch.float32 and not matrix.rotated):
+            return "dequantized", x, self._rows(x)[1], depth, matrix.format.data_ptr()
+        slices = -(-depth // SUPER_GROUP)
+        rounding = matrix.group, matrix.rotated
+        if rounding not in rounded:
+            out = rounded[rounding] = calls.empty(torch.uint8, len(x), slices, _INPUT_SLICE_BYTES)
+            calls.call(f"quantize{suffix}", tokens, *choices, out.data_ptr(), *self._rows(x), depth, *rounding)
+        return "integers", rounded[rounding], slices, depth, matrix.format.data_ptr()
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         rows, width = logits.shape
@@ -117,17 +185,11 @@ class LinearKernels(Kernels):
 
     def _grouped_linear(self, x: Tensor, stack: Matrix, bands: Tensor, choices: int) -> Tensor:
         """Multiply each band of the rows of `x`, which are sorted by expert, by that expert's weights."""
-        rows = len(x) // choices
-        depth = stack.inputs
         out = self._calls.empty(self.dtype, len(x), stack.outputs)
-        if stack.weight.dtype is torch.uint8:
-            depth = -(-depth // GROUP)
-            groups = self._calls.empty(torch.uint8, len(x), depth, GROUP + 8)  # Each is an InputGroup.
-            self._calls.call("quantize_choices", rows, choices, groups.data_ptr(), *self._rows(x), stack.inputs)
-            x = groups
+        product, inputs, stride, depth, layout = self._inputs(x, stack, {}, (choices, bands))
         self._calls.call(
-            f"grouped_{_LINEARS[stack.weight.dtype]}", rows, out.data_ptr(), x.data_ptr(), stack.weight.data_ptr(),
-            bands.data_ptr(), choices, len(stack.weight), depth, stack.outputs,
+            f"grouped_linear_{product}", len(x) // choices, out.data_ptr(), inputs.data_ptr(), stack.weight.data_ptr(),
+            bands.data_ptr(), choices, len(stack.weight), depth, stack.outputs, stride, layout,
         )  # fmt: skip
         return out
 

@@ -6,27 +6,26 @@
 
 #pragma GCC visibility push(default)
 
-#define EXPORTS(dtype, T) \
-  EXPORT(linear_bfloat16_##dtype, Linear<T, T, BF16>)              \
-  EXPORT(linear_uint8_##dtype, Linear<T, InputGroup, WeightGroup>) \
-  EXPORT(quantize_##dtype, Quantize<T>)                            \
+// `linear` and `grouped_linear` for inputs of A and weights of W.
+#define PRODUCTS(name, dtype, T, A, W)             \
+  EXPORT(linear_##name##_##dtype, Linear<T, A, W>) \
+  EXPORT(grouped_linear_##name##_##dtype, GroupedLinear<T, A, W>)
+
+#define EXPORTS(dtype, T)                                   \
+  PRODUCTS(bfloat16, dtype, T, T, BF16)                     \
+  PRODUCTS(integers, dtype, T, InputSlice, Quantized)       \
+  PRODUCTS(dequantized, dtype, T, T, Quantized)             \
+  EXPORT(quantize_##dtype, Quantize<T>)                     \
+  EXPORT(reorder_##dtype, Reorder<T>)                       \
+  EXPORT(route_##dtype, Route<T>)                           \
+  EXPORT(sort_##dtype, Sort)                                \
+  EXPORT(dispatch_##dtype, Dispatch<T>)                     \
+  EXPORT(quantize_choices_##dtype, ForChoices<Quantize<T>>) \
+  EXPORT(reorder_choices_##dtype, GroupedReorder<T>)        \
+  EXPORT(gate_choices_##dtype, ForChoices<Gate<T>>)         \
+  EXPORT(weighted_sum_##dtype, WeightedSum<T>)
 
 EXPORTS(float32, float)
 EXPORTS(bfloat16, BF16)
-EXPORT(linear_float16_float32, Linear<float, float, F16>)
-EXPORT(linear_float32_float32, Linear<float, float, float>)
-
-#define EXPERT_EXPORTS(dtype, T)                                                  \
-  EXPORT(route_##dtype, Route<T>)                                                 \
-  EXPORT(sort_##dtype, Sort)                                                      \
-  EXPORT(dispatch_##dtype, Dispatch<T>)                                           \
-  EXPORT(grouped_linear_bfloat16_##dtype, GroupedLinear<T, T, BF16>)              \
-  EXPORT(grouped_linear_uint8_##dtype, GroupedLinear<T, InputGroup, WeightGroup>) \
-  EXPORT(quantize_choices_##dtype, ForChoices<Quantize<T>>)                       \
-  EXPORT(gate_choices_##dtype, ForChoices<Gate<T>>)                               \
-  EXPORT(weighted_sum_##dtype, WeightedSum<T>)
-
-EXPERT_EXPORTS(float32, float)
-EXPERT_EXPORTS(bfloat16, BF16)
-EXPORT(grouped_linear_float16_float32, GroupedLinear<float, float, F16>)
-EXPORT(grouped_linear_float32_float32, GroupedLinear<float, float, float>)
+PRODUCTS(float16, float32, float, float, F16)
+PRODUCTS(float32, float32, float, float, float)
