@@ -20,7 +20,7 @@ from support.grammars import local_matchers
 from support.images import photo
 from support.published import MODELS
 from support.published_runs import write_files
-from support.templates import PUBLISHED
+from support.templates import MINISTRAL, PUBLISHED
 
 # For each folder with a template: the model that lends its other files, its format for calls, and its reasoning mark.
 TEMPLATES = {
@@ -124,13 +124,6 @@ def test_tools_and_thinking_are_in_the_templates_own_format(model, thinking):
         assert (reasoning_marks(syntax.calls, syntax.marks).start if syntax.may_think else None) == model.thinks_with
 
 
-# Like the template of Ministral 3's reasoning models, it names each call before [ARGS], and asks for [THINK].
-MINISTRAL = """[SYSTEM_PROMPT]Draft between [THINK] and [/THINK].[/SYSTEM_PROMPT]
-{%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}
-{%- for m in messages %}[INST]{{ m.content }}[/INST]
-    {%- for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
-    {%- endfor %}
-{%- endfor %}"""
 # Like PaddleOCR-VL's, it reads every role's content as a list of parts, and would silently drop a string.
 PARTS_ONLY = """{% for m in messages %}{{ m.role }}: {% for part in m.content %}
 {{- "IMAGE" if part.type == "image" else part.text }}{% endfor %}{% endfor %}"""

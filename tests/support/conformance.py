@@ -127,9 +127,9 @@ BUILDERS = {
 class Case:
     """A checkpoint, with a request for each chat that it takes and transformers' answer to it."""
 
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, checkpoint=None):
         self.name = name
-        self.checkpoint = checkpoint = BUILDERS[name](folder=folder)
+        self.checkpoint = checkpoint = checkpoint or BUILDERS[name](folder=folder)
         self.renderer = Renderer(checkpoint)
         self.tower = Family.of(checkpoint).tower(weights_of(checkpoint))
         self.embeddings = {}  # By item.

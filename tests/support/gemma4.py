@@ -21,14 +21,14 @@ TEMPLATE = """{% for m in messages %}<|turn>{{ 'model' if m.role == 'assistant' 
 {% endfor %}{{ '<|turn>model\\n' if add_generation_prompt }}"""
 
 
-def tiny_gemma4(folder, name, **text):
+def tiny_gemma4(folder, name, vocab_size=VOCABULARY, **text):
     """A published model with small heads and patches, a short window, and images of at most 70 tokens."""
     published = MODELS[name].files[CONFIG]["text_config"]
     sizes = {"head_dim": 8, "global_head_dim": 16, "sliding_window": WINDOW, "final_logit_softcapping": 5.0}
-    sizes |= {"vocab_size": VOCABULARY, "max_position_embeddings": 2048, "eos_token_id": None}
+    sizes |= {"vocab_size": vocab_size, "max_position_embeddings": 2048, "eos_token_id": None}
     if published.get("hidden_size_per_layer_input"):
         # Two kinds of layer each have two with keys of their own, so that sharing the wrong ones shows.
-        sizes |= {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": VOCABULARY, "num_hidden_layers": 6}
+        sizes |= {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": vocab_size, "num_hidden_layers": 6}
         sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_attention_heads": 4}
     if published.get("enable_moe_block"):
         sizes |= {"num_experts": 6, "top_k_experts": 2}

@@ -90,13 +90,14 @@ class Stack(Process):
             model=self.model, messages=messages, temperature=temperature, max_tokens=max_tokens, **options
         )
 
-    def chat_over_grpc(self, request, timeout=600, cache_salt="", **sampling):
+    def chat_over_grpc(self, request, timeout=600, cache_salt="", ignore_eos=False, **sampling):
         """The stream that answers a RenderRequest's chat. Unlike HTTP's, it has token ids."""
         message = chat_pb2.ChatRequest(
             chat=wire.to_message(request.chat, prompt_pb2.Chat),
             media=[wire.to_message(item, media_pb2.Media) for item in request.media],
             sampling={"temperature": 0, **sampling},
             cache_salt=cache_salt,
+            ignore_eos=ignore_eos,
             processor_options=json.dumps(request.processor_options) if request.processor_options else "",
         )
         return chat_pb2_grpc.ChatServiceStub(self.channel("gateway")).Chat(message, timeout=timeout)

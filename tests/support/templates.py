@@ -85,6 +85,14 @@ GLM = """{% set gap = "\\n" %}{% if tools %}<|system|>{{ tools | tojson }}{% end
     {%- endfor %}
 {%- endfor %}<|assistant|>{{ gap }}{{ "<think></think>" ~ gap if enable_thinking is false }}"""
 
+# Like the template of Ministral 3's reasoning models, it names each call before [ARGS], and asks for [THINK].
+MINISTRAL = """[SYSTEM_PROMPT]Draft between [THINK] and [/THINK].[/SYSTEM_PROMPT]
+{%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}
+{%- for m in messages %}[INST]{{ m.content }}[/INST]
+    {%- for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}
+    {%- endfor %}
+{%- endfor %}"""
+
 
 def text_checkpoint(folder, template, special, ordinary=(), **named):
     """`named` has the tokenizer's `eos_token` and its like."""
