@@ -32,6 +32,14 @@ def pytest_collection_modifyitems(items):
         items.sort(key=lambda item: group(item) not in ("test_parity", "faults", "test_launcher", "test_grpc"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache_dir(tmp_path_factory):
+    """XDG_CACHE_HOME would move the hub's cache as well."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOVEAL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _priority_is_left_alone():
     """Servers inherit it, and one with real-time priority starves its own threads."""

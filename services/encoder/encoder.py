@@ -6,7 +6,7 @@ import os
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -16,7 +16,9 @@ from foveal.checkpoint import Checkpoint
 from foveal.errors import BadMedia, InvalidRequest
 from foveal.families import Family
 from foveal.kernels.choice import choose_kernels
+from foveal.kernels.reference import Kernels
 from foveal.layers.tower import Tile, Tower
+from foveal.layers.weight_cache import WeightCache
 from foveal.layers.weights import Weights
 from foveal.media.decode import probe
 from foveal.media.header import needs_probe
@@ -39,7 +41,6 @@ from foveal.services.encoder.batcher import Batcher
 from foveal.services.encoder.cache import entries
 from foveal.services.encoder.cache.embedding_cache import EmbeddingCache
 from foveal.services.encoder.cache.entries import TileRef
-from foveal.services.encoder.cache.redis_cache import RedisCache
 from foveal.services.encoder.cache.single_flight import SingleFlight
 from foveal.services.encoder.decoding.content import content_of, ready_embeddings
 from foveal.services.encoder.decoding.costs import decode_cost, expand_cost, probe_cost
@@ -51,6 +52,7 @@ from foveal.settings import MIB, Settings
 
 if TYPE_CHECKING:
     from foveal.families.generic.model import TransformersTower
+    from foveal.services.encoder.cache.redis_cache import RedisCache
 
 DecodedTiles = list[tuple[TileRef, Tile]]
 
@@ -84,6 +86,8 @@ class Encoder:
         choice = settings.device, settings.dtype, settings.kernels, settings.quantization
         self.kernels = thread.submit(choose_kernels, *choice).result()
         weights = Weights.of(checkpoint, self.kernels)
+        cache = WeightCache.of(settings.cache_dir, checkpoint, family.package, "tower", self.kernels)
+        weights = replace(weights, cache=cache)
         self.tower = thread.submit(family.tower, weights).result()
         self.tower_fingerprint: str = thread.submit(_tower_fingerprint, checkpoint, weights).result()
         self._generic = None if family.is_native else cast("TransformersTower", self.tower)
@@ -96,15 +100,15 @@ class Encoder:
         self.progress = JointProgress()
         self.batcher = None
         if self.tower:
-            self.limits = thread.submit(profile_tower, self.tower, prompter, self.kernels, settings).result()
+            profile = partial(profile_tower, self.tower, prompter, self.kernels, settings, self.tower_fingerprint)
+            self.limits = thread.submit(profile).result()
             self.batcher = Batcher(self.tower, self.limits.batch_tokens, thread, self.kernels.device)
             self.progress.parts.add(self.batcher.progress)
             self.kernels.pace = partial(_pace, self.batcher, self._cores)
         return_memory()
-        shared = RedisCache(settings.redis, settings.redis_timeout) if settings.redis else None
-        self.cache = EmbeddingCache(settings.encoder_cache_mb * MIB, shared)
+        self.cache = EmbeddingCache(settings.encoder_cache_mb * MIB, _shared_cache(settings))
         model = f"{checkpoint.fingerprint} {self.tower_fingerprint}"
-        self.keys = entries.CacheKeys(model, self.kernels.dtype, self.kernels.quantization)
+        self.keys = entries.CacheKeys(model, self.kernels.dtype, _quantization(self.kernels, weights))
         _, self._host_memory = device_memory(torch.device("cpu"))
         decoders = 1 if on_cpu else min(8, os.cpu_count() or 1)
         self.decoders = DecodePool(decoders, self._host_memory, self.progress.parts)
@@ -307,6 +311,21 @@ def _pace(batcher: Batcher, cores: CoreShare) -> None:
     cores.pace()
 
 
+def _shared_cache(settings: Settings) -> "RedisCache | None":
+    if not settings.redis:
+        return None
+    from foveal.services.encoder.cache.redis_cache import RedisCache  # Its client is slow to import.
+
+    return RedisCache(settings.redis, settings.redis_timeout)
+
+
+def _quantization(kernels: Kernels, weights: Weights) -> str | None:
+    """What decides the arithmetic of a tower with quantized weights, whether it came so or was quantized at load."""
+    if kernels.quantization or any(map(weights.is_quantized, weights.loaded)):
+        return f"{kernels.packing} {kernels.exact_inputs}"
+    return None
+
+
 def _tower_fingerprint(checkpoint: Checkpoint, weights: Weights) -> str:
     """A hash of everything that affects embeddings but is not in the checkpoint's fingerprint.
 
@@ -314,7 +333,8 @@ def _tower_fingerprint(checkpoint: Checkpoint, weights: Weights) -> str:
     and Mistral's params.json, which sets the tower's activation in either checkpoint layout.
     """
     files = [checkpoint.json(name) for name in ("video_preprocessor_config.json", "params.json")]
-    return digest(weights.hash_loaded(), json.dumps(files, sort_keys=True).encode()).hex()[:32]
+    tensors = weights.cached("fingerprint", weights.hash_loaded)
+    return digest(tensors, json.dumps(files, sort_keys=True).encode()).hex()[:32]
 
 
 def _slices(array: Array, start: int, end: int) -> Iterator[Array]:

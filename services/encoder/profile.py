@@ -3,20 +3,27 @@
 On a CPU, a scaled-down copy of each worst-case item is measured. On a GPU, `foveal.resources.footprint` measures the
 item at full size. No attention kernel materializes a score for every pair of patches, so a forward pass takes memory in
 proportion to its input.
+
+A CPU has nothing to warm up, so its later starts take the measurements from the start-up cache and run no pass.
 """
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from foveal.checkpoint.context import model_context
 from foveal.errors import StartupError
+from foveal.families import Family
 from foveal.families.prompter import Prompter
 from foveal.families.worst_case import worst_items
 from foveal.kernels.reference import Kernels
 from foveal.layers.tower import Tile, Tower
-from foveal.records import Header, Media, Modality
+from foveal.layers.weight_cache import model_code
+from foveal.records import Header, Media, Modality, digest
+from foveal.resources import startup_cache
 from foveal.resources.budget import memory_budget
 from foveal.resources.footprint import (
     GPU_BATCH_TOKENS,
@@ -56,7 +63,9 @@ class TowerLimits:
             )
 
 
-def profile_tower(tower: Tower, prompter: Prompter, kernels: Kernels, settings: Settings) -> TowerLimits:
+def profile_tower(
+    tower: Tower, prompter: Prompter, kernels: Kernels, settings: Settings, tower_fingerprint: str
+) -> TowerLimits:
     """Measure the tower's limits and warm it up. Must be called on the tower's thread."""
     on_cpu = kernels.device.type == "cpu"
     footprint = None if on_cpu else measure_footprint(prompter.checkpoint, kernels, settings)
@@ -66,8 +75,13 @@ def profile_tower(tower: Tower, prompter: Prompter, kernels: Kernels, settings: 
     batch_tokens = settings.encoder_batch_tokens or default_tokens
     context = settings.max_model_len or model_context(prompter.checkpoint.text_config)
     for item in worst_items(prompter, settings):
-        cost, tile = _measure(tower, prompter, item.media, settings, warm_up=kernels.queued)
-        costs[item.media.modality] = footprint.costs[item.media.modality] if footprint else cost
+        measure = partial(_measure, tower, prompter, item.media, settings, warm_up=kernels.queued)
+        if on_cpu and not kernels.queued and startup_cache.is_enabled():
+            key = _profile_key(prompter, kernels, settings, tower_fingerprint, item.media)
+            measure = partial(startup_cache.get, key, measure)
+        per_token, per_byte, tile_tokens, tile_bytes = measure()
+        tile = Tile(torch.empty(tile_bytes, dtype=torch.uint8, device="meta"), tile_tokens)
+        costs[item.media.modality] = footprint.costs[item.media.modality] if footprint else Cost(per_token, per_byte)
         token_bytes = costs[item.media.modality].of(tile) / tile.tokens
         # A forward pass always takes at least one tile.
         batch_tokens = max(min(batch_tokens, int(memory / token_bytes)), 1)
@@ -81,9 +95,22 @@ def profile_tower(tower: Tower, prompter: Prompter, kernels: Kernels, settings: 
     return TowerLimits(batch_tokens, memory, costs)
 
 
+def _profile_key(
+    prompter: Prompter, kernels: Kernels, settings: Settings, tower_fingerprint: str, worst: Media
+) -> bytes:
+    checkpoint = prompter.checkpoint
+    model = checkpoint.fingerprint, tower_fingerprint, checkpoint.config
+    arithmetic = kernels.packing, kernels.exact_inputs, torch.get_num_threads(), torch.__version__
+    item = worst.modality, worst.header, prompter.plan_item(worst, settings.mm_processor_kwargs)
+    inputs = ascii((model, arithmetic, item, settings.mm_processor_kwargs)).encode()
+    return digest(b"tower", inputs, model_code(Family.of(checkpoint).package), Path(__file__).read_bytes())
+
+
 @torch.inference_mode()
-def _measure(tower: Tower, prompter: Prompter, worst: Media, settings: Settings, warm_up: bool) -> tuple[Cost, Tile]:
-    """The memory cost of a scaled-down copy of `worst`, and the largest tile of `worst` at full size."""
+def _measure(
+    tower: Tower, prompter: Prompter, worst: Media, settings: Settings, warm_up: bool
+) -> tuple[float, float, int, int]:
+    """The `Cost` of a scaled-down copy of `worst`, and the tokens and bytes of its largest tile at full size."""
     header = small = first_frames(worst.header)
     while prompter.plan_item(replace(worst, header=small), settings.mm_processor_kwargs).tokens > _SAMPLE_TOKENS:
         if small == (small := _halved(small)):
@@ -96,7 +123,7 @@ def _measure(tower: Tower, prompter: Prompter, worst: Media, settings: Settings,
     if warm_up:  # FlashAttention uses another kernel when a batch's tiles differ in size, so warm that up too.
         other = largest_tile(tower, prompter, worst, _another_size(small), settings)
         tower.forward([sample, other])
-    return Cost(memory.peak / sample.tokens, memory.peak / sample.data.nbytes), real
+    return memory.peak / sample.tokens, memory.peak / sample.data.nbytes, real.tokens, real.data.nbytes
 
 
 def _another_size(header: Header) -> Header:

@@ -3,9 +3,12 @@
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
-from foveal.services.encoder.cache.redis_cache import RedisCache
 from foveal.services.encoder.cache.single_flight import SingleFlight
+
+if TYPE_CHECKING:
+    from foveal.services.encoder.cache.redis_cache import RedisCache
 
 _ENTRY_OVERHEAD = 300  # Roughly the bytes that Python spends on a key and its LRU bookkeeping.
 _IDLE_SECONDS = 600  # The entries of a client that has been idle for this long are evicted first.
@@ -72,7 +75,7 @@ class FairLRU:
 class EmbeddingCache:
     """This process's in-memory cache, in front of an optional Redis cache that all encoders share."""
 
-    def __init__(self, capacity: int, shared: RedisCache | None) -> None:
+    def __init__(self, capacity: int, shared: "RedisCache | None") -> None:
         self.memory = FairLRU(capacity)
         self.shared = shared
         self.memory_hits = 0

@@ -9,6 +9,7 @@ from foveal.kernels.choice import choose_kernels
 from foveal.kernels.reference import Kernels
 from foveal.layers.decoder import Decoder
 from foveal.layers.shard import Shard, Share
+from foveal.layers.weight_cache import WeightCache
 from foveal.layers.weights import Weights
 from foveal.resources.memory import return_memory
 from foveal.services.llm.execution.lora import load_adapter
@@ -22,7 +23,10 @@ def kernels_for(settings: Settings) -> Kernels:
 
 
 def load_decoder(checkpoint: Checkpoint, kernels: Kernels, settings: Settings, share: Share) -> Decoder:
-    decoder = Family.of(checkpoint).decoder(replace(Weights.of(checkpoint, kernels), shard=Shard(share)))
+    family = Family.of(checkpoint)
+    weights = Weights.of(checkpoint, kernels)
+    cache = WeightCache.of(settings.cache_dir, checkpoint, family.package, "decoder", kernels)
+    decoder = family.decoder(replace(weights, shard=Shard(share), cache=cache))
     for name, folder in settings.lora_modules.items():
         if name == settings.name:
             raise StartupError(f"The adapter {name} has the model's own name. Give it another in --lora-modules.")

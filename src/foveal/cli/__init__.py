@@ -1,14 +1,12 @@
 """The `foveal` command. Heavy modules are imported only after the arguments are parsed, so `--help` is quick."""
 
 import argparse
-import gc
 import logging
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from importlib import import_module
 from importlib.metadata import version
 
@@ -120,47 +118,7 @@ def _run_server(flags: argparse.Namespace) -> None:
         launch(settings)
     else:
         _when_orphaned(lambda: os._exit(1))
-        _run_service(command, settings)
-
-
-def _run_service(name: str, settings: Settings) -> None:
-    # By default an OpenMP thread with no work spins for milliseconds, on a core that another service needs.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    gc.disable()  # Imports make many objects and little garbage.
-    from foveal.checkpoint import Checkpoint, import_transformers_without_torch
-
-    has_weights = name in ("encoder", "llm")
-    if not has_weights:
-        import_transformers_without_torch()
-    import uvloop
-
-    from foveal.rpc.threads import keep_idle_threads
-
-    keep_idle_threads()
-    needs_tokenizer = name in ("gateway", "renderer") and not settings.skip_tokenizer_init
-    checkpoint = Checkpoint.find(
-        settings.model,
-        settings.revision,
-        needs_tokenizer=needs_tokenizer,
-        check_family=name != "gateway",
-        model_impl=settings.model_impl,
-    )
-    # Only a model without a family runs transformers' modules. The others start sooner if it does not see torch.
-    if has_weights and import_module("foveal.families").Family.of(checkpoint).is_native:
-        import_transformers_without_torch()
-    service = import_module(f"foveal.services.{name}.service")
-    gc.freeze()
-    gc.enable()
-    with ExitStack() as stack:
-        if has_weights:
-            from foveal.resources.budget import check_weights_fit, explaining_memory
-
-            if name == "llm" and settings.share_cores:
-                check_weights_fit(checkpoint, settings)
-            stack.enter_context(explaining_memory())
-        uvloop.run(service.serve(settings, checkpoint))
+        import_module("foveal.cli.service").run(command, settings)
 
 
 def _when_orphaned(leave: Callable[[], None]) -> None:

@@ -2,7 +2,11 @@
 
 from typing import Protocol
 
+from tokenizers import Tokenizer
+
 from foveal.checkpoint import Checkpoint
+from foveal.formats.tokenizer_json import TokenizerJson
+from foveal.resources import startup_cache
 
 
 class DecodingTokenizer(Protocol):
@@ -20,4 +24,6 @@ def load_tokenizer(checkpoint: Checkpoint) -> DecodingTokenizer:
         from foveal.formats.mistral import MistralTokenizer  # Imported late, because that takes a second.
 
         return MistralTokenizer(checkpoint)
+    if startup_cache.is_enabled():
+        return Tokenizer.from_buffer(TokenizerJson.of(checkpoint).content)
     return checkpoint.tokenizer.backend_tokenizer

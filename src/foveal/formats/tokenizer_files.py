@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from foveal.checkpoint import Checkpoint
+from foveal.records import digest
 
 _PATTERNS = (
     "*config.json",
@@ -33,6 +34,9 @@ class TokenizerFiles:
         self._mistral_layout = checkpoint.is_consolidated
         paths = {path for pattern in _PATTERNS for path in checkpoint.folder.glob(pattern) if path.is_file()}
         self._files = {path.relative_to(checkpoint.folder): path.read_bytes() for path in paths}
+
+    def digest(self) -> bytes:
+        return digest(*(part for name in sorted(self._files) for part in (bytes(name), self._files[name])))
 
     @contextmanager
     def restored(self) -> Iterator[Checkpoint]:

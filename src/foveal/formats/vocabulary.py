@@ -9,6 +9,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from foveal.checkpoint import Checkpoint
 from foveal.errors import InvalidRequest
 from foveal.formats.tokenizer_files import TokenizerFiles
+from foveal.formats.tokenizer_json import TokenizerJson
 
 
 def vocabulary_loader(checkpoint: Checkpoint, size: int = 0) -> Callable[[], LLTokenizer]:
@@ -22,7 +23,7 @@ def portable_loader(checkpoint: Checkpoint, size: int) -> Callable[[], LLTokeniz
     """As `vocabulary_loader`, but the function can be pickled, and another process runs it without `transformers`."""
     if not checkpoint.has_tokenizer or checkpoint.uses_mistral_tokenizer:
         return partial(_from_files, TokenizerFiles(checkpoint), size)
-    return partial(_from_json, *_describe(checkpoint.tokenizer, size))
+    return partial(_from_json, TokenizerJson.of(checkpoint), size)
 
 
 def load_vocabulary(checkpoint: Checkpoint, size: int = 0) -> LLTokenizer:
@@ -36,7 +37,7 @@ def load_vocabulary(checkpoint: Checkpoint, size: int = 0) -> LLTokenizer:
         from foveal.formats.mistral import MistralTokenizer  # Imported late, because that takes a second.
 
         return LLTokenizer(TokenizerWrapper(MistralTokenizer(checkpoint).for_llguidance(size)))
-    return _from_transformers(checkpoint.tokenizer, size)
+    return _from_json(TokenizerJson.of(checkpoint), size)
 
 
 def _from_files(files: TokenizerFiles, size: int) -> LLTokenizer:
@@ -45,13 +46,8 @@ def _from_files(files: TokenizerFiles, size: int) -> LLTokenizer:
 
 
 def _from_transformers(tokenizer: Any, size: int) -> LLTokenizer:
-    return _from_json(*_describe(tokenizer, size))
+    return _from_json(TokenizerJson.from_transformers(tokenizer), size)
 
 
-def _describe(tokenizer: Any, size: int) -> tuple[bytes, int, int | None]:
-    size = max(size, max(tokenizer.get_vocab().values()) + 1)
-    return tokenizer.backend_tokenizer.to_str().encode(), size, tokenizer.eos_token_id
-
-
-def _from_json(tokenizer: bytes, size: int, end: int | None) -> LLTokenizer:
-    return LLTokenizer(tokenizer.decode(), size, end)
+def _from_json(tokenizer: TokenizerJson, size: int) -> LLTokenizer:
+    return LLTokenizer(tokenizer.content.decode(), max(size, tokenizer.size), tokenizer.eos_token_id)

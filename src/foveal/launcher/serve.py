@@ -27,6 +27,7 @@ from foveal.settings.declarations import HTTP_PORT, LISTENER, SIBLINGS
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
+_STARTING_POLL_SECONDS = 0.02
 
 
 class _Signalled(BaseException):
@@ -54,7 +55,7 @@ def launch(settings: Settings) -> None:
 
 
 def _find(settings: Settings) -> Checkpoint:
-    if not Path(settings.model).is_dir():  # Before a download, transformers reads the config. It must not load torch.
+    if not _is_on_disk(settings):  # Before a download, transformers reads the config. It must not load torch.
         import_transformers_without_torch()
     found = Checkpoint.find(
         settings.model,
@@ -63,6 +64,18 @@ def _find(settings: Settings) -> Checkpoint:
         model_impl=settings.model_impl,
     )
     return Family.of(found).checkpoint
+
+
+def _is_on_disk(settings: Settings) -> bool:
+    """Whether the model is a folder, or has weights in the hub's cache."""
+    if Path(settings.model).is_dir():
+        return True
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError, OSError):  # `Checkpoint.find` explains a name that is no hub id.
+        if isinstance(config := try_to_load_from_cache(settings.model, "config.json", revision=settings.revision), str):
+            return any(Path(config).parent.glob("*.safetensors"))
+    return False
 
 
 def _children(settings: Settings, cores: int, http: socket.socket) -> list[Child]:
@@ -98,7 +111,7 @@ def _supervise(children: list[Child]) -> NoReturn:
         for child in children:
             if child.exit_code is not None:
                 raise StartupError(f"The {child.role} did not start. {child.cause_of_death()}")
-        time.sleep(POLL_SECONDS)
+        time.sleep(_STARTING_POLL_SECONDS)
     supervisor = Supervisor(children)
     print(f"Foveal is ready at {'https' if gateway.ssl_certfile else 'http'}://{address(host, port)}/v1", flush=True)
     while True:

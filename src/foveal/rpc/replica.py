@@ -41,7 +41,7 @@ def _options(silence_timeout: float) -> list[tuple[str, Any]]:
         ("grpc.enable_http_proxy", 0),
         # By default gRPC's reconnect backoff grows to two minutes, long after a restarted replica is back.
         ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 500),
+        ("grpc.max_reconnect_backoff_ms", 100),
         # Keepalive pings are answered by gRPC's own threads, so a busy replica passes and a frozen or unreachable one
         # fails.
         ("grpc.keepalive_time_ms", half_ms),
