@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -12,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.chart import draw
 from benchmarks.client import Failed
-from benchmarks.entrants import NAMES, Setup
-from benchmarks.race import race
+from benchmarks.entrants import NAMES, Setup, default_peers
+from benchmarks.race import RESTART, race
 from benchmarks.random_models import MODELS
 from benchmarks.report import heading, report
 from benchmarks.results import Results, Verdict
@@ -36,14 +35,10 @@ def _video(setup: Setup, work: Work | None, results: Results) -> list[Verdict]:
     return [Verdict(subject, "at most 2x the time", f"{timed.ratio:.2f}x", timed.ratio <= 2)]
 
 
-def _int8(setup: Setup, work: Work | None, results: Results) -> list[Verdict]:
-    from benchmarks.quality import against_float32, chats  # It loads torch.
+def _quality(setup: Setup, work: Work | None, results: Results) -> list[Verdict]:
+    from benchmarks import quality  # It loads torch.
 
-    plain, int8 = against_float32(str(setup.folder), chats(), None, "int8")
-    return [
-        Verdict("int8 against float32", "top-1 at least 95%", str(int8), int8.top_1 >= 0.95),
-        Verdict("The default against float32", "", str(plain), None),
-    ]
+    return quality.verdicts(quality.measure(setup.model, quality.KINDS, quality.prompts_of(), setup.peers, setup.out))
 
 
 # Each part of the benchmark starts the servers that it needs, adds its raw figures to the results, and judges them.
@@ -52,7 +47,7 @@ PARTS: dict[str, Callable[[Setup, Work | None, Results], list[Verdict]]] = {
     "split": split,
     "scaling": scaling,
     "speculation": speculation,
-    "int8": _int8,
+    "quality": _quality,
     "video": _video,
 }
 
@@ -67,11 +62,11 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
         summary = f"all, or some of {','.join(names)} (default: {default})"
         parser.add_argument(flag, type=parse, default=default, metavar="A,B", help=summary)
 
-    peers = os.environ.get("FOVEAL_BENCH_PEERS") or Path.home() / ".cache/foveal/peers"
+    peers = default_peers()
     parser.add_argument("model", metavar="MODEL", help=f"a Hugging Face id, a folder, or one of {', '.join(MODELS)}")
     add_list("--parts", PARTS, "race")
     add_list("--entrants", NAMES)
-    add_list("--workloads", WORKLOADS)
+    add_list("--workloads", [*WORKLOADS, RESTART])
     parser.add_argument("--rounds", type=values.within(int, 1), default=3, help="times through (default: 3)")
     parser.add_argument("--limit", type=values.within(float, 1), default=60, help="seconds a request (default: 60)")
     parser.add_argument("--peers", type=Path, default=peers, help="the peers' folder (default: %(default)s)")
@@ -99,10 +94,10 @@ def main() -> None:
     import_transformers_without_torch()
     checkpoint = _find(given.model, given.peers)
     options = {name: value for name, value in vars(given).items() if name != "parts"}
-    setup = Setup(folder=checkpoint.folder, flags=flags, **options)
+    work, results, verdicts = work_of(checkpoint, SIZE), Results(), list[Verdict]()
+    setup = Setup(folder=checkpoint.folder, flags=flags, token_bytes=work.token_bytes if work else 0, **options)
     setup.out.mkdir(parents=True, exist_ok=True)
 
-    work, results, verdicts = work_of(checkpoint, SIZE), Results(), list[Verdict]()
     for name in given.parts:
         try:
             verdicts += PARTS[name](setup, work, results)

@@ -24,6 +24,7 @@ class Reply:
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # Of the prompt's.
     tokens: int = 0
 
     @property
@@ -37,6 +38,7 @@ class Client:
     model: str
     limit: float  # The timeout of one request, in seconds.
     endless: dict[str, Any]  # The request fields that make this server ignore EOS.
+    replies: list[Reply] = field(default_factory=list)  # Each one that was finished.
 
     async def ask(self, *parts: Part, tokens: int, endless: bool = True, reply: Reply | None = None) -> Reply:
         """One greedy answer. Pass `reply` to watch it arrive."""
@@ -63,6 +65,7 @@ class Client:
             raise Failed(f"broken reply ({type(error).__name__})") from None
         if not reply.arrivals or not reply.tokens:
             raise Failed("no text, or no count of tokens")
+        self.replies.append(reply)
         return reply
 
     async def _post(self, body: bytes, reply: Reply) -> None:
@@ -79,6 +82,7 @@ class Client:
                     raise Failed(str(error)[:80])
                 if usage := event.get("usage"):
                     reply.prompt_tokens, reply.tokens = usage["prompt_tokens"], usage["completion_tokens"]
+                    reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
                 for choice in event.get("choices") or ():
                     if piece := choice["delta"].get("content"):
                         reply.arrivals.append(time.perf_counter())

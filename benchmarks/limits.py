@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import prod
 
 import torch
 
@@ -25,6 +26,8 @@ class Limits:
                 multiply = partial(torch.mm, left, right, out=left.new_empty(rows, outputs))
                 self._products.append((2 * rows * inputs * outputs, multiply))
 
+        self._int8_products = [(2 * prod(shape), _int8_product(*shape)) for shape in shapes]
+
         memory = mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE)
         with suppress(OSError):  # A kernel without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -32,11 +35,25 @@ class Limits:
         self._reads: list[Callable[[], object]] = [numbers.sum, numbers.max, partial(torch.dot, *numbers.chunk(2))]
 
     def measure(self) -> dict[str, float]:
-        """In GFLOP/s and GB/s."""
+        """In GFLOP/s and GB/s. 8-bit weights may also be multiplied in floating point, if that is faster."""
+        gemm, int8 = (
+            max(flops / _fastest(multiply, 4) for flops, multiply in products) / 1e9
+            for products in (self._products, self._int8_products)
+        )
         return {
-            "gemm": max(flops / _fastest(multiply, 4) for flops, multiply in self._products) / 1e9,
+            "gemm": gemm,
+            "int8_gemm": max(gemm, int8),
             "memory": max(_BUFFER_BYTES / _fastest(read, 2) for read in self._reads) / 1e9,
         }
+
+
+def _int8_product(rows: int, inputs: int, outputs: int) -> Callable[[], object]:
+    """oneDNN's product of 8-bit inputs and packed 8-bit weights. `torch._int_mm` is slow without VNNI."""
+    left = torch.randint(0, 128, (rows, inputs), dtype=torch.uint8)
+    right = torch.ops.onednn.qlinear_prepack(torch.randint(-64, 64, (outputs, inputs), dtype=torch.int8), left.shape)
+    scales, zeros = torch.ones(outputs), torch.zeros(outputs, dtype=torch.int64)
+    output = (None, 1.0, 0, torch.float32, "none", [], "")  # No bias, no requantizing, and no activation.
+    return partial(torch.ops.onednn.qlinear_pointwise, left, 1.0, 0, right, scales, zeros, *output)
 
 
 def _fastest(operation: Callable[[], object], tries: int) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foveal.checkpoint import Checkpoint
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 Bpe = tuple[list[str], list[tuple[str, ...]]]  # A byte-level BPE's tokens and merges.
 
-_FALLBACK_TOKENIZER = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _VISION_TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
@@ -47,7 +50,7 @@ _DECODER: dict[str, Any] = {
 
 
 @dataclass(frozen=True, slots=True)
-class RandomModel:
+class RandomQwen:
     """A Qwen3.5 model, by the fields of its config."""
 
     architecture: str  # The prefix of its classes' names in transformers.
@@ -72,8 +75,17 @@ class RandomModel:
         )
 
 
-MODELS = {
-    "random/Qwen3.5-0.8B": RandomModel(
+@dataclass(frozen=True, slots=True)
+class RandomSmolVlm:
+    """A SmolVLM model, by the fields in which its config differs from SmolVLM-256M's."""
+
+    text: dict[str, Any]
+    vision: dict[str, Any]
+    scale_factor: int
+
+
+MODELS: dict[str, RandomQwen | RandomSmolVlm] = {
+    "random/Qwen3.5-0.8B": RandomQwen(
         "Qwen3_5",
         {"num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584}
         | {"num_attention_heads": 8, "linear_num_value_heads": 16},
@@ -81,7 +93,7 @@ MODELS = {
         tied=True,
     ),
     # Two of the 40 layers, one of each kind. The tower keeps 2 of its 27 blocks, or it would hide the experts' time.
-    "random/Qwen3.5-35B-A3B-cut": RandomModel(
+    "random/Qwen3.5-35B-A3B-cut": RandomQwen(
         "Qwen3_5Moe",
         {"num_hidden_layers": 2, "hidden_size": 2048, "num_attention_heads": 16, "linear_num_value_heads": 32}
         | {"num_experts": 256, "num_experts_per_tok": 8}
@@ -89,10 +101,17 @@ MODELS = {
         {"depth": 2, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16},
         attention_interval=2,
     ),
+    "random/SmolVLM-2.2B": RandomSmolVlm(
+        {"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 8192}
+        | {"num_attention_heads": 32, "num_key_value_heads": 32},
+        {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+        | {"patch_size": 14, "image_size": 384},
+        scale_factor=3,
+    ),
 }
 
 
-def write(model: RandomModel, folder: Path, bpe: Bpe) -> None:
+def write_qwen(model: RandomQwen, folder: Path, bpe: Bpe) -> None:
     """config.json is written last, so a folder that has it is complete."""
     import transformers
 
@@ -103,9 +122,33 @@ def write(model: RandomModel, folder: Path, bpe: Bpe) -> None:
     transformers.Qwen3VLVideoProcessor(**pixels).save_pretrained(folder)
     config = model.config(**{field: tokenizer.convert_tokens_to_ids(token) for field, token in _VISION_TOKENS.items()})
     config.text_config.eos_token_id = tokenizer.eos_token_id
-    texts = tokenizer.batch_decode([[index] for index in range(len(tokenizer))], skip_special_tokens=True)
-    _write_weights(config, folder, [index for index, text in enumerate(texts) if not text.strip().isalnum()])
+    _write_weights(config, folder, tokenizer)
     config.save_pretrained(folder)
+
+
+def write_smolvlm(model: RandomSmolVlm, folder: Path, base: Path) -> None:
+    """The small files come from SmolVLM-256M in `base`, so that every peer's converter knows the tokenizer."""
+    import transformers
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (*base.glob("*.json"), *base.glob("*.txt")):
+        if file.name != "config.json":
+            shutil.copyfile(file, folder / file.name)
+    side = model.vision["image_size"]
+    sizes = {"size": {"longest_edge": 4 * side}, "max_image_size": {"longest_edge": side}}
+    tile_tokens = (side // model.vision["patch_size"] // model.scale_factor) ** 2
+    for name, fields in (
+        ("preprocessor_config.json", sizes),
+        ("processor_config.json", {"image_seq_len": tile_tokens}),
+    ):
+        (folder / name).write_text(json.dumps(json.loads((base / name).read_text()) | fields))
+    config = json.loads((base / "config.json").read_text()) | {"scale_factor": model.scale_factor}
+    config["text_config"] |= model.text | {"pixel_shuffle_factor": model.scale_factor}
+    config["vision_config"] |= model.vision | sizes
+    text = json.dumps(config, indent=1)  # In the published form, which older versions of transformers read too.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    _write_weights(transformers.Idefics3Config.from_dict(config), folder, tokenizer)
+    (folder / "config.json").write_text(text)
 
 
 def hub_bpe(source: str) -> Bpe:
@@ -137,7 +180,7 @@ def _padded_tokenizer(bpe: Bpe, size: int) -> Any:
     return tokenizer
 
 
-def _write_weights(config: Any, folder: Path, not_words: Sequence[int]) -> None:
+def _write_weights(config: Any, folder: Path, tokenizer: Any) -> None:
     """A file for each layer, so that only one is in memory at a time."""
     import torch
     import transformers
@@ -147,6 +190,8 @@ def _write_weights(config: Any, folder: Path, not_words: Sequence[int]) -> None:
         skeleton = transformers.AutoModelForImageTextToText.from_config(config)
     shapes = {name: tensor.shape for name, tensor in skeleton.named_parameters()}  # A tied head is left out.
     head = "model.language_model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
+    texts = tokenizer.batch_decode([[index] for index in range(len(tokenizer))], skip_special_tokens=True)
+    not_words = [index for index, text in enumerate(texts) if not text.strip().isalnum()]
     torch.manual_seed(0)
     files: dict[str, str] = {}
     for index, (_, names) in enumerate(groupby(shapes, lambda name: name.split(".")[:4])):
@@ -169,8 +214,8 @@ def _draw(name: str, shape: Sequence[int], is_head: bool) -> "Tensor":
     values = torch.empty(shape, dtype=torch.bfloat16)
     if name.endswith("A_log"):  # Heads remember for about 3 to 200 tokens.
         return values.uniform_(-5, -1)
-    if len(shape) == 1:  # The decoder stores a norm's weight as its difference from 1, except in Gated DeltaNet.
-        return values.fill_(name.endswith("weight") and ("visual" in name or "linear_attn" in name))
+    if len(shape) == 1:  # Qwen3.5's decoder stores a norm's weight as its difference from 1, except in Gated DeltaNet.
+        return values.fill_(name.endswith("weight") and ("language_model" not in name or "linear_attn" in name))
     if name.endswith(("embed_tokens.weight", "pos_embed.weight")) and not is_head:
         deviation = 3.0
     else:
@@ -188,9 +233,11 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("peers", type=Path, help="the peers' folder, in which the model's name is its path")
     given = parser.parse_args()
-    llama = given.peers / "llama.cpp"
-    bpe = _qwen_bpe(llama) if llama.exists() else hub_bpe(_FALLBACK_TOKENIZER)
-    write(MODELS[given.model], given.peers / given.model, bpe)
+    model, folder, llama = MODELS[given.model], given.peers / given.model, given.peers / "llama.cpp"
+    if isinstance(model, RandomSmolVlm):
+        write_smolvlm(model, folder, Checkpoint.find(_SMOLVLM).folder)
+    else:
+        write_qwen(model, folder, _qwen_bpe(llama) if llama.exists() else hub_bpe(_SMOLVLM))
 
 
 if __name__ == "__main__":

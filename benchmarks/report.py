@@ -5,12 +5,16 @@ from statistics import median
 
 from benchmarks.entrants import NAMES, Setup, cpu_fact
 from benchmarks.results import Results, Verdict
-from benchmarks.targets import ROWS, Row, shares
+from benchmarks.targets import RESTART_ROWS, ROWS, Row, flop_floor, shares, step_bytes
 from benchmarks.work import Work
 
 _FACTS = (
     Row("ready", "Ready", "s"),
+    *RESTART_ROWS,
     Row("memory", "Peak memory of all its processes", "GB"),
+    Row("resident", "Memory at the end, with shared pages once", "GB"),
+    Row("kv_cache", "KV cache in that", "GB"),
+    Row("weights", "Quantized weights", "GB"),
     Row("image_tokens", "Prompt with the image", "tokens"),
     Row("text_tokens", "Prompt of a stream", "tokens"),
     Row("long_tokens", "Long prompt", "tokens"),
@@ -51,18 +55,29 @@ def report(setup: Setup, work: Work | None, results: Results, verdicts: list[Ver
         sections.append(_table(["", *(NAMES[key] for key in keys)], [row for row in rows if any(row[1:])]))
         sections.append("\n".join(f"- {NAMES[key]}: {setup.entrant(key).note}" for key in keys))
     if work and results.of("limits", "gemm"):
-        reached = {figure: f"{share:.0%}" for figure, share in shares(results, work).items()}
-        tiles = f"{work.tiles} tiles" if work.tiles > 1 else "1 tile"
-        image = f"New image: {tiles} of {work.tower.tile_flops / 1e9:.0f} GFLOP, and prefill"
-        step = f"One stream: {work.step_bytes / 1e6:.0f} MB a step"
-        rows = [
-            ["GEMM (GFLOP/s)", cell(results, "limits", "gemm"), image, reached.get("new_image", "")],
-            ["Memory read (GB/s)", cell(results, "limits", "memory"), step, reached.get("one_stream", "")],
-        ]
-        sections.append(_table(["Limit", "Measured", "Bounds", "Foveal reaches"], rows))
+        sections += _limits(results, work)
     words = {True: "met", False: "**missed**", None: "not judged"}
     rows = [[verdict.subject, verdict.target, verdict.measured, words[verdict.met]] for verdict in verdicts]
     return "\n\n".join([*sections, _table(["", "Target", "Measured", "Result"], rows)]) + "\n"
+
+
+def _limits(results: Results, work: Work) -> list[str]:
+    """The machine's limits, and how near each entrant comes to them."""
+    labels = {"gemm": "GEMM (GFLOP/s)", "int8_gemm": "8-bit GEMM (GOP/s)", "memory": "Memory read (GB/s)"}
+    limits = _table(["Limit", "Measured"], [[label, cell(results, "limits", name)] for name, label in labels.items()])
+    tiles = f"{work.tiles} tiles" if work.tiles > 1 else "1 tile"
+    image = f"A new image is {tiles} of {work.tower.tile_flops / 1e9:.0f} GFLOP, and prefill."
+    rows = []
+    for key in entered(results):
+        floor, size, reached = (
+            flop_floor(results, work, key),
+            step_bytes(results, work, key),
+            shares(results, work, key),
+        )
+        new_image, stream = (f"{reached[name]:.0%}" if name in reached else "" for name in ("new_image", "one_stream"))
+        rows.append([NAMES[key], number(floor) if floor else "", new_image, number(size / 1e6) if size else "", stream])
+    head = ["", "FLOP floor (s)", "Share of the GEMM limit", "A step's weights (MB)", "Share of the memory limit"]
+    return [limits, image, _table(head, rows)]
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:

@@ -16,15 +16,17 @@ import uvloop
 
 from benchmarks.client import HOST, Client, Failed
 from benchmarks.entrants import Entrant, Setup
+from benchmarks.resident import resident_bytes
 from foveal.resources.ports import free_ports
 
 T = TypeVar("T")
 _START_SECONDS, _STOP_SECONDS = 900, 10
+_BLOCK_TOKENS = 16
 
 
 class Server:
-    def __init__(self, entrant: Entrant, process: psutil.Process, client: Client) -> None:
-        self.entrant, self.client = entrant, client
+    def __init__(self, entrant: Entrant, process: psutil.Process, client: Client, log: Path) -> None:
+        self.entrant, self.client, self.log = entrant, client, log
         self.ready_seconds = 0.0
         self._root, self._seen = process, {process}
 
@@ -48,12 +50,35 @@ class Server:
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")
         return total * 1024 / 1e9
 
-    def wait_until_ready(self, log: Path) -> None:
+    def resident_memory(self) -> float:
+        """What its processes hold now, in GB. A shared page counts once."""
+        return resident_bytes(process.pid for process in self._tree()) / 1e9
+
+    def filled_kv_cache(self) -> float | None:
+        """The least of Foveal's KV cache that is resident, in GB. None for any other server.
+
+        Foveal touches a block only when it needs it, and reuses no full block while there is a fresh one.
+        """
+        if not (found := re.search(r"The KV cache holds (\d+) tokens in (\d+) MiB", self.log.read_text())):
+            return None
+        capacity, mebibytes = map(int, found.groups())
+        filled = 0
+        for reply in self.client.replies:
+            computed = reply.prompt_tokens + reply.tokens - 1
+            filled += max(computed - computed % _BLOCK_TOKENS - reply.cached_tokens, 0)
+        return min(filled / capacity, 1) * mebibytes * 2**20 / 1e9
+
+    def time_first_token(self) -> float:
+        """The seconds of its first request, which pays for any weights that it has only mapped."""
+        self._signal(signal.SIGCONT)
+        return uvloop.run(self.client.ask("Say hello.", tokens=4)).first_token
+
+    def wait_until_ready(self) -> None:
         start = time.perf_counter()
         while not self._healthy():
             if self._root.status() == psutil.STATUS_ZOMBIE or time.perf_counter() - start > _START_SECONDS:
-                raise Failed(f"did not start: see {log}")
-            time.sleep(0.1)
+                raise Failed(f"did not start: see {self.log}")
+            time.sleep(0.03)
         self.ready_seconds = time.perf_counter() - start
         self._signal(signal.SIGSTOP)
 
@@ -97,9 +122,10 @@ def serving(entrant: Entrant, setup: Setup) -> Iterator[Server]:
             stderr=output,
             start_new_session=True,  # Ctrl-C reaches only this process, which thaws each server and stops it.
         )
-    server = Server(entrant, psutil.Process(process.pid), Client(port, str(setup.folder), setup.limit, entrant.endless))
+    client = Client(port, str(setup.folder), setup.limit, entrant.endless)
+    server = Server(entrant, psutil.Process(process.pid), client, log)
     try:
-        server.wait_until_ready(log)
+        server.wait_until_ready()
         yield server
     finally:
         server.stop()

@@ -37,7 +37,9 @@ class Work:
     layer_weights: int  # Those that one token uses in all of the decoder's layers, so only its own experts.
     head_weights: int
     attention_width: int  # The width of the queries, summed over the layers that have attention.
+    token_bytes: int  # One token's keys and values, in 16 bits.
     state_size: int = 0  # The elements of Gated DeltaNet's matrices, in all layers.
+    has_experts: bool = False
 
     @property
     def step_bytes(self) -> int:
@@ -52,6 +54,11 @@ class Work:
         """
         each_token = self.layer_weights + self.attention_width * tokens + 3 * self.state_size
         return pictures * self.tiles * self.tower.tile_flops + 2 * tokens * each_token
+
+    def attention_flops(self, tokens: float) -> float:
+        """Of `prompt_flops` for one picture, those that multiply no weight, and so stay in floating point."""
+        tower = 4 * self.tiles * self.tower.layers * self.tower.width * self.tower.patches**2
+        return tower + 2 * tokens * (self.attention_width * tokens + 3 * self.state_size)
 
 
 def work_of(checkpoint: Checkpoint, size: tuple[int, int]) -> Work | None:
@@ -73,6 +80,7 @@ def _smolvlm(vision: dict[str, Any], text: dict[str, Any], plan: Plan) -> Work:
         layer_weights=layers * (_attention_weights(text) + _feed_forward_weights(text)),
         head_weights=text["vocab_size"] * hidden,
         attention_width=layers * _query_width(text),
+        token_bytes=layers * _kv_bytes(text),
     )
 
 
@@ -92,7 +100,9 @@ def _qwen35(vision: dict[str, Any], text: dict[str, Any], plan: Plan) -> Work:
         layer_weights=mixers + text["num_hidden_layers"] * _feed_forward_weights(text),
         head_weights=text["vocab_size"] * hidden,
         attention_width=attending * _query_width(text),
+        token_bytes=attending * _kv_bytes(text),
         state_size=recurrent * text["linear_key_head_dim"] * values,
+        has_experts="num_experts" in text,
     )
 
 
@@ -101,6 +111,10 @@ _COUNTERS = {"idefics3": _smolvlm, "smolvlm": _smolvlm, "qwen3_5": _qwen35, "qwe
 
 def _query_width(text: dict[str, Any]) -> int:
     return text["num_attention_heads"] * text["head_dim"]
+
+
+def _kv_bytes(text: dict[str, Any]) -> int:
+    return 2 * 2 * text["num_key_value_heads"] * text["head_dim"]
 
 
 def _attention_weights(text: dict[str, Any]) -> int:

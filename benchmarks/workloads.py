@@ -57,6 +57,11 @@ async def _photo(client: Client) -> Figures:
     return seconds | {"image_tokens": new.prompt_tokens}
 
 
+async def _image(client: Client) -> Figures:
+    new = await client.ask(inline(new_picture()), QUESTION, tokens=8)
+    return {"new_image": new.first_token, "image_tokens": new.prompt_tokens}
+
+
 async def _screenshot(client: Client) -> Figures:
     screen = new_picture()
     await client.ask(inline(screen, "png"), QUESTION, tokens=8)
@@ -101,6 +106,7 @@ class Workload:
 
 WORKLOADS = {
     "photo": Workload(_photo, ("new_image", "another_question", "moved_image")),
+    "image": Workload(_image, ("new_image",)),
     "screenshot": Workload(_screenshot, ("changed_region",)),
     "stream": Workload(_one_stream, ("one_stream",)),
     "streams": Workload(_many_streams, ("many_streams",)),

@@ -5,13 +5,13 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.random_models import MODELS, hub_bpe, write
+from benchmarks.random_models import MODELS, hub_bpe, write_qwen, write_smolvlm
 from benchmarks.work import work_of
 from benchmarks.workloads import new_picture
 from foveal import LLM, SamplingParams
 from foveal.checkpoint import Checkpoint
 
-DENSE, EXPERTS = MODELS.values()
+DENSE, EXPERTS, SMOL = MODELS.values()
 SIZE = (256, 256)
 
 
@@ -23,7 +23,7 @@ def narrow(tmp_path_factory, smolvlm):
     text |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 32}
     vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2}
     folder = tmp_path_factory.mktemp("random")
-    write(replace(EXPERTS, text=EXPERTS.text | text, vision=vision), folder, hub_bpe(str(smolvlm.folder)))
+    write_qwen(replace(EXPERTS, text=EXPERTS.text | text, vision=vision), folder, hub_bpe(str(smolvlm.folder)))
     return Checkpoint(folder)
 
 
