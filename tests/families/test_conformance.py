@@ -10,7 +10,7 @@ from foveal.kernels.layout import BLOCK_SIZE
 from foveal.kernels.reference import Kernels
 from foveal.layers.shard import Share
 from foveal.records import Emitted
-from foveal.resources import budget
+from foveal.resources.weight_sizes import WeightSizes
 from foveal.services.llm.cache.hybrid_manager import HybridCacheManager
 from foveal.services.llm.cache.manager import KVCacheManager, PrefixHit
 from foveal.services.llm.execution.loading import load_decoder
@@ -93,7 +93,7 @@ def test_the_weights_on_other_gpus_are_those_that_the_first_shard_lacks(case, mo
         load_decoder(case.checkpoint, Kernels(torch.device("cpu"), torch.float32), Settings(""), share)
         return sum(sizes)
 
-    elsewhere = budget._on_other_gpus(case.checkpoint, Settings("", tensor_parallel_size=2))
+    elsewhere = WeightSizes(case.checkpoint).parameters_elsewhere(2)
     assert elsewhere == held(Share()) - held(Share(0, 2))
 
 

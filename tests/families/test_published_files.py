@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from foveal.checkpoint import Checkpoint
-from foveal.cli.check.memory import MetaKernels
 from foveal.errors import StartupError
 from foveal.families import Family
 from foveal.kernels.reference import Kernels
 from foveal.layers.weights import Weights
+from foveal.resources.footprint import MetaKernels
 from support.published import CONFIG, MODELS, Published
 from support.published_runs import published_shapes, write_files
 from support.templates import PUBLISHED as SHARED

@@ -14,7 +14,7 @@ from foveal.errors import StartupError
 from foveal.families import Family
 from foveal.layers.shard import Shard, Share
 from foveal.layers.weights import Weights
-from foveal.resources import budget
+from foveal.resources.weight_sizes import WeightSizes
 from foveal.services.llm.engine import Engine
 from foveal.settings import Settings
 from support.batches import Batches, ids_of, weights_of
@@ -96,7 +96,7 @@ def test_memory_sizing_counts_the_experts_that_other_shards_hold(text):
         matrices += [stack for layer in layers[1:] for stack in (layer.feed_forward.gate_up, layer.feed_forward.down)]
         return sum(matrix.weight.numel() for matrix in matrices)
 
-    assert budget._on_other_gpus(text, Settings("", tensor_parallel_size=2)) == held(Share()) - held(Share(0, 2))
+    assert WeightSizes(text).parameters_elsewhere(2) == held(Share()) - held(Share(0, 2))
 
 
 def test_a_stack_of_experts_is_never_read_whole(vision, monkeypatch):

@@ -4,6 +4,7 @@ import torch
 from foveal.kernels.reference import Kernels
 from foveal.layers.shard import Share
 from foveal.resources import budget
+from foveal.resources.weight_sizes import WeightSizes
 from foveal.services.llm.execution.loading import load_decoder
 from foveal.settings import MIB, Settings
 
@@ -54,5 +55,5 @@ def test_the_weights_on_other_gpus_are_those_that_the_first_shard_lacks(smolvlm,
         decoder = load_decoder(smolvlm, Kernels(torch.device("meta"), torch.bfloat16), Settings(""), share)
         return sum(linear.matrix.weight.numel() for layer in decoder.layers for linear in layer.linears)
 
-    elsewhere = budget._on_other_gpus(smolvlm, Settings("", tensor_parallel_size=shards))
+    elsewhere = WeightSizes(smolvlm).parameters_elsewhere(shards)
     assert elsewhere == pytest.approx(held(Share()) - held(Share(0, shards)), rel=1e-3)

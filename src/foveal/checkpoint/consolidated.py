@@ -9,6 +9,7 @@ from foveal.errors import StartupError
 _UNSUPPORTED = ("moe", "kv_lora_rank", "ragged_attention")
 _STREAMING = ("causal", "sliding_window", "global_log_mel_max")  # In the audio encoder of Voxtral Realtime.
 _CONTEXT = 131072  # Pixtral's context length, which its params.json does not state.
+_QUERY_OR_KEY = re.compile(r"\.w[qk]\.(weight|weight_packed|qweight)$")
 
 # Substitutions that turn Mistral's name for a tensor into transformers' name. They apply in order.
 _RENAMINGS = {
@@ -47,7 +48,7 @@ def config_of(params: dict[str, Any]) -> dict[str, Any]:
     """Translate the contents of params.json into the equivalent config.json."""
     if unsupported := [name for name in _UNSUPPORTED if params.get(name)]:
         raise StartupError(f"The model's params.json has {unsupported[0]!r}, which is not supported.")
-    quantization = params.get("quantization") or params.get("quantization_config")
+    quantization = _quantization_config(params)
     quantized = {"quantization_config": quantization} if quantization else {}
     try:
         text = _text_config(params)
@@ -71,6 +72,16 @@ def config_of(params: dict[str, Any]) -> dict[str, Any]:
         }
     except KeyError as error:
         raise StartupError(f"The model's params.json lacks {error}.") from None
+
+
+def _quantization_config(params: dict[str, Any]) -> Any:
+    """Mistral describes its own FP8 in `quantization`, and other tools' formats as transformers does."""
+    own = params.get("quantization")
+    if not isinstance(own, dict) or "qformat_weight" not in own:
+        return own or params.get("quantization_config")
+    method = "fp8" if own["qformat_weight"] == "fp8_e4m3" else str(own["qformat_weight"])
+    block = [own.get("block_size_out"), own.get("block_size_in")]
+    return {"quant_method": method, "weight_block_size": block if all(block) else None}
 
 
 def _text_config(params: dict[str, Any]) -> dict[str, Any]:
@@ -166,6 +177,6 @@ def interleaved_head(name: str, config: dict[str, Any]) -> int:
 
     Mistral's RoPE rotates adjacent pairs of a head's rows, where transformers' pairs row i with row i + head_dim / 2.
     """
-    if not name.endswith((".wq.weight", ".wk.weight")) or ".whisper_encoder." in name:
+    if not _QUERY_OR_KEY.search(name) or ".whisper_encoder." in name:
         return 0
     return config.get("vision_config" if name.startswith("vision_encoder.") else "text_config", config)["head_dim"]

@@ -6,9 +6,6 @@ CPU each gets a fixed share.
 """
 
 import logging
-import math
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,11 +14,11 @@ from typing import Literal
 import psutil
 import torch
 
-from foveal.checkpoint import Checkpoint, safetensors_header
+from foveal.checkpoint import Checkpoint
 from foveal.errors import StartupError
 from foveal.kernels.reference import Kernels
-from foveal.layers.decoder_config import DecoderConfig
 from foveal.resources.footprint import Footprint, measure_footprint
+from foveal.resources.weight_sizes import WeightSizes
 from foveal.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
@@ -38,15 +35,6 @@ _MAX_ENCODER_SHARE = 0.4
 # The largest share of currently free memory to take, since other programs may use the device.
 _MAX_SHARE_OF_FREE = 0.75
 _CONTAINER_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
-# The tensors that tensor parallelism splits, in the layouts of transformers and of Mistral.
-_SPLIT_TENSOR = re.compile(
-    r"(?P<stack>(?:\w+\.)*)layers\.(?P<layer>\d+)\.(?:"
-    r"(?P<keys>self_attn\.k_proj|attention\.wk)\.weight"
-    r"|(?P<values>self_attn\.v_proj|attention\.wv)\.weight"
-    r"|(?P<out>self_attn\.o_proj|attention\.wo)\.weight"
-    r"|(?P<dense>(?:self_attn|linear_attn|mlp)\.\w+_proj\w*|attention\.wq|feed_forward\.w\d)\.weight"
-    r"|(?P<experts>(?:mlp\.)?(?:experts|shared_experts?)\..*))"
-)
 _REMEDY = "Free some memory, or serve a smaller model."
 
 
@@ -101,7 +89,7 @@ def _divide_gpu(
     """The budget of one replica of each role. Nothing here depends on what the GPU holds at the moment."""
     encoders = replicas.get("encoder", 0)
     llms = replicas.get("llm", 0)
-    model = _weight_bytes(checkpoint, kernels) - _on_other_gpus(checkpoint, settings) * kernels.dtype.itemsize
+    model = _weight_bytes(checkpoint, kernels, settings.tensor_parallel_size)
     weights = encoders * tower.weights + llms * (model - tower.weights) if tower else model * max(encoders, llms)
     contexts = (1 if settings.one_process else encoders + llms) + (llms if settings.tensor_parallel_size > 1 else 0)
     spare = max(usable - weights - contexts * CONTEXT_BYTES, 0)
@@ -133,9 +121,8 @@ def check_weights_fit(checkpoint: Checkpoint, settings: Settings) -> None:
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     with suppress(RuntimeError, ValueError):  # A wrong device or a damaged file is explained by the loader.
         free, _ = device_memory(torch.device(settings.device.replace("auto", "cuda") if on_gpu else "cpu"))
-        width = 1 if settings.quantization and not on_gpu else 2
-        elsewhere = _on_other_gpus(checkpoint, settings) if on_gpu else 0
-        if (needed := width * (sum(count for count, _ in _tensor_sizes(checkpoint)) - elsewhere)) > free:
+        sizes = WeightSizes(checkpoint, settings.quantization)
+        if (needed := sizes.total(lambda _: 2, settings.tensor_parallel_size if on_gpu else 1)) > free:
             raise StartupError(
                 f"The model's weights need at least {needed // MIB:,} MiB, and the {'GPU' if on_gpu else 'machine'} "
                 f"has {free // MIB:,} free. {_REMEDY}{' --tensor-parallel-size splits it among GPUs.' * on_gpu}"
@@ -167,37 +154,8 @@ def device_memory(device: torch.device) -> tuple[int, int]:
     return memory.available, memory.total
 
 
-def _weight_bytes(checkpoint: Checkpoint, kernels: Kernels) -> int:
+def _weight_bytes(checkpoint: Checkpoint, kernels: Kernels, shards: int = 1) -> int:
+    """The bytes of the tower, and of the first of the decoder's `shards`."""
     narrow = ("BF16", "F16") if kernels.keeps_16_bits else ()
-    return sum(count * (2 if dtype in narrow else kernels.dtype.itemsize) for count, dtype in _tensor_sizes(checkpoint))
-
-
-def _on_other_gpus(checkpoint: Checkpoint, settings: Settings) -> int:
-    """Under tensor parallelism, the number of decoder parameters that rank 0 does not hold."""
-    if (shards := settings.tensor_parallel_size) == 1:
-        return 0
-    config = DecoderConfig.of(checkpoint.text_config)
-    stacks: dict[str, dict[tuple[int, str], int]] = defaultdict(lambda: defaultdict(int))
-    for name, tensor in _served_tensors(checkpoint):
-        if (found := _SPLIT_TENSOR.fullmatch(name)) and int(found["layer"]) < config.layers:
-            stacks[found["stack"]][int(found["layer"]), found.lastgroup or ""] += math.prod(tensor["shape"])
-    # A tower may have layers with the same names, but fewer parameters.
-    candidates = (stack for stack in stacks.values() if any(part == "out" for _, part in stack))
-    sizes = max(candidates, key=lambda stack: sum(stack.values()), default={})
-    elsewhere = 0
-    for (layer, part), size in sizes.items():
-        parts = shards
-        if part in ("keys", "values"):  # A KV head is never split. The number of heads may differ by layer.
-            parts = min(shards, config.heads * sizes[layer, "keys"] // sizes[layer, "out"])
-        elsewhere += size - size // parts
-    return elsewhere
-
-
-def _tensor_sizes(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:
-    """The number of elements and the dtype of each served tensor."""
-    return ((math.prod(tensor["shape"]), tensor["dtype"]) for _, tensor in _served_tensors(checkpoint))
-
-
-def _served_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, safetensors_header.TensorEntry]]:
-    """The name of each served tensor, and its entry in its file's header."""
-    return ((name, tensor) for name, tensor in checkpoint.tensors.items() if checkpoint.is_served(name))
+    sizes = WeightSizes(checkpoint, kernels.quantization)
+    return sizes.total(lambda dtype: 2 if dtype in narrow else kernels.dtype.itemsize, shards)

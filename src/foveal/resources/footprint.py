@@ -4,9 +4,12 @@ The measurement takes no GPU memory and always gives the same result. An encoder
 it, and so agree on the encoder's part without talking to each other, whichever of them starts first.
 """
 
+import copy
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +22,7 @@ from foveal.families.prompter import Prompter
 from foveal.families.worst_case import WorstItem, worst_items
 from foveal.formats.arrays import to_tensor
 from foveal.kernels.layout import Segments
+from foveal.kernels.quantization.weight import Weight
 from foveal.kernels.reference import Kernels, Matrix
 from foveal.layers.tower import Content, Tile, Tower
 from foveal.layers.weights import Weights
@@ -61,7 +65,42 @@ class Footprint:
     costs: dict[Modality, Cost]
 
 
-class _ShapeKernels(Kernels):
+class MetaKernels(Kernels):
+    """Quantizes and packs weights as another back end does, on the meta device."""
+
+    def __init__(self, real: Kernels) -> None:
+        super().__init__(torch.device("meta"), real.dtype)
+        self.quantization = real.quantization
+        self._packer = copy.copy(real)
+        self._packer.device = self.device
+
+    def quantize(self, weight: Tensor, bits: int = 8) -> Weight:
+        return self._packer.quantize(weight.to(self.device), bits)
+
+    def pack(self, weight: Weight, bias: Tensor | None, exact: bool = False) -> Matrix:
+        weight = weight.to(self.device) if isinstance(weight, Tensor) else weight.map_rows(lambda x: x.to(self.device))
+        return self._packer.pack(weight, None if bias is None else bias.to(self.device), exact)
+
+    def pack_stack(self, weights: Iterator[Weight], count: int) -> Matrix:
+        """Only the first expert is packed, since a model may have tens of thousands."""
+        first = self.pack(next(weights), None)
+        size = sum(tensor.nbytes for tensor in {id(each): each for each in _tensors_in(first)}.values())
+        stack = torch.empty(count, size, dtype=torch.uint8, device=self.device)
+        return Matrix(stack, None, first.inputs, first.outputs)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from _tensors_in(getattr(value, field.name))
+    elif isinstance(value, tuple):
+        for part in value:
+            yield from _tensors_in(part)
+
+
+class _ShapeKernels(MetaKernels):
     """Allocates what the Triton kernels allocate, and computes nothing."""
 
     def linear(
@@ -103,7 +142,7 @@ def measure_footprint(checkpoint: Checkpoint, kernels: Kernels, settings: Settin
 @torch.inference_mode()
 def _measure(checkpoint: Checkpoint, kernels: Kernels, settings: Settings) -> Footprint:
     family = Family.of(checkpoint)
-    weights = Weights.of(checkpoint, _ShapeKernels(torch.device("meta"), kernels.dtype))
+    weights = Weights.of(checkpoint, _ShapeKernels(kernels))
     weights.loaded.update(weights.sources)  # Only the encoder's real load should warn of unread tensors.
     with PeakMemory() as loading:
         tower = family.tower(weights)

@@ -61,6 +61,8 @@ def _path(family: Family) -> str:
 
 def _outline(checkpoint: Checkpoint, settings: Settings, refusals: list[str]) -> dict[str, TensorEntry]:
     """The tensors' shapes, from the weight files' headers. A folder with no weights is refused, but still sized."""
+    if not checkpoint.has_weights and checkpoint.is_gguf:  # `find` has read the headers from the hub.
+        return checkpoint.tensors
     if not checkpoint.has_weights and not os.path.isdir(settings.model):
         return hub.read_headers(settings.model, checkpoint.folder.name, checkpoint.weight_names)
     with _noting(refusals):

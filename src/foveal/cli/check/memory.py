@@ -1,27 +1,24 @@
 """The memory of `foveal serve`, from loading the model on the meta device and running the services' own sizing."""
 
-import copy
 import logging
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
 from foveal.errors import StartupError
 from foveal.families import Family
 from foveal.families.worst_case import worst_items
-from foveal.kernels.quantization.weight import Weight
-from foveal.kernels.reference import Kernels, Matrix
+from foveal.kernels.reference import Kernels
 from foveal.launcher.placement import place
 from foveal.layers.decoder import Decoder
 from foveal.layers.shard import Share
 from foveal.layers.weights import Weights
 from foveal.resources import budget
-from foveal.resources.footprint import Footprint, measure_footprint
+from foveal.resources.footprint import Footprint, MetaKernels, measure_footprint
 from foveal.resources.memory import PeakMemory
+from foveal.resources.weight_sizes import WeightSizes
 from foveal.services.llm.execution.loading import kernels_for, load_decoder
 from foveal.services.llm.sizing import engine_bytes, size_engine
 from foveal.settings import MIB, Settings
@@ -31,7 +28,6 @@ log = logging.getLogger(__name__)
 # What processes hold besides the model, as measured on Linux. docs/cli.md gives the method.
 _FRONT_BYTES = 650 * MIB  # The launcher, the gateway, the renderer, the grammars' process, and shared libraries.
 _WORKER_BYTES = 360 * MIB  # An encoder or an LLM, with torch loaded.
-_INT8_SHARE = 0.6  # Of the weights' size in 16 bits. Scales take some room, and token embeddings are not quantized.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,23 +40,6 @@ class Estimate:
     free: int
     total: int
     refusal: str | None  # Why the LLM would not start. The parts are then those that one whole context needs.
-
-
-class MetaKernels(Kernels):
-    """Packs weights as another back end does, on the meta device."""
-
-    def __init__(self, real: Kernels) -> None:
-        super().__init__(torch.device("meta"), real.dtype)
-        self._packer = copy.copy(real)
-        self._packer.device = self.device
-
-    def pack(self, weight: Weight, bias: Tensor | None, exact: bool = False) -> Matrix:
-        return self._packer.pack(weight, bias, exact)
-
-    def pack_stack(self, weights: Iterator[Weight], count: int) -> Matrix:
-        """Only the first expert is packed, since a model may have tens of thousands."""
-        first = self.pack(next(weights), None)
-        return replace(first, weight=first.weight.new_empty(count, *first.weight.shape))
 
 
 @torch.inference_mode()
@@ -90,7 +69,7 @@ def estimate(checkpoint: Checkpoint, settings: Settings) -> Estimate:
     context = min(settings.max_model_len or decoder.config.context, decoder.config.context)
     try:
         if not left:
-            raise StartupError(_too_large(loaded, parts["Processes"], free, kernels))
+            raise StartupError(_too_large(checkpoint, loaded, parts["Processes"], free, kernels))
         budget.check_weights_fit(checkpoint, settings)
         for_llm = budget.memory_budget("llm", checkpoint, kernels, settings, measured, (left, total))
         limits, context = size_engine(decoder, worst, for_llm, settings, left)
@@ -116,12 +95,16 @@ def estimate(checkpoint: Checkpoint, settings: Settings) -> Estimate:
     return Estimate(f"{kernels.device}, {precision}, {kernels.name} kernels", context, parts, free, total, refusal)
 
 
-def _too_large(needed: int, processes: int, free: int, kernels: Kernels) -> str:
+def _too_large(checkpoint: Checkpoint, needed: int, processes: int, free: int, kernels: Kernels) -> str:
     remedies = ["Free some memory"]
     if kernels.device.type == "cuda":
         remedies.append("split the decoder among more GPUs with --tensor-parallel-size")
-    elif kernels.keeps_16_bits and not kernels.quantization and (needed - processes) * _INT8_SHARE + processes < free:
-        remedies.append("shrink the weights with --quantization int8")
+    now = WeightSizes(checkpoint, kernels.quantization).total(lambda _: 2)
+    for quantization in "int8", "int4":
+        share = WeightSizes(checkpoint, quantization).total(lambda _: 2) / now
+        if share < 1 and (needed - processes) * share + processes < free:
+            remedies.append(f"shrink the weights with --quantization {quantization}")
+            break
     return (
         f"The weights and the processes need {needed // MIB:,} MiB, and {free // MIB:,} are free. "
         f"{', '.join(remedies)}, or serve a smaller model."

@@ -1,12 +1,17 @@
 """The tensors that a config calls for, for sizing a folder that has no weights."""
 
+import logging
+
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from foveal.checkpoint import Checkpoint
+from foveal.checkpoint.quantization import Scheme
 from foveal.checkpoint.safetensors_header import TensorEntry
 from foveal.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"float16": "F16", "float32": "F32"}
 
@@ -14,6 +19,8 @@ _DTYPES = {"float16": "F16", "float32": "F32"}
 def shapes_from_config(checkpoint: Checkpoint) -> dict[str, TensorEntry]:
     """Build transformers' model on the meta device, and list what it would save."""
     declared = checkpoint.declared
+    if Scheme.of(declared).method:
+        log.warning("Only the weight files say which layers are quantized, so the model is sized as if none were.")
     dtype = _DTYPES.get(declared.get("dtype") or declared.get("torch_dtype", ""), "BF16")
     # Some configs spell their class with other capitals than transformers does.
     wanted = {name.lower() for name in declared.get("architectures") or ()}

@@ -40,8 +40,9 @@ class TransformersTower:
         self.checkpoint = checkpoint
         self.processor = ImageProcessor(checkpoint)
         skeleton = Skeleton.of(checkpoint)
-        self.model = RecordingModel(checkpoint, skeleton, weights.kernels)
-        weights.ignore(weights.sources.keys() - _decoder_names(checkpoint, skeleton, weights).keys())  # Fingerprinted.
+        names = weights.sources.keys() - _decoder_names(checkpoint, skeleton, weights).keys()
+        self.model = RecordingModel(checkpoint, skeleton, weights.kernels, _dequantized(checkpoint, weights, names))
+        weights.ignore(names)  # Fingerprinted.
         log.info("Verifying the model on sample images. On a CPU this can take minutes")
         verifier = Verifier(self.processor, self.model)
         try:
@@ -80,6 +81,15 @@ class TransformersTower:
         if not recording.is_embedded.cpu().equal(is_slot):
             raise Media(Modality.IMAGE).refuse("cannot be used: the model embeds other tokens for it than at start-up.")
         return recording.image_streams()[: tile.tokens]
+
+
+def _dequantized(checkpoint: Checkpoint, weights: Weights, names: set[str]) -> dict[str, Tensor] | None:
+    """The dense tensors that transformers' modules need of a quantized checkpoint. None if it can read the files."""
+    if not any(source.reader for source in weights.sources.values()):
+        return None
+    dtype = weights.kernels.dtype
+    stored = ((name, weights.matrix(name)) for name in names if checkpoint.is_served(name))
+    return {name: each if isinstance(each, Tensor) else each.dequantize(dtype) for name, each in stored}
 
 
 def load_tower(checkpoint: Checkpoint, weights: Weights) -> TransformersTower:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -106,12 +107,19 @@ class _HeadRecorder(nn.Module):
 
 
 class RecordingModel:
-    def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, kernels: Kernels) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, skeleton: Skeleton, kernels: Kernels, tensors: dict[str, Tensor] | None = None
+    ) -> None:
+        """`tensors` stand in for the weight files, under the checkpoint's names."""
         self._kernels = kernels
+        load = partial(_without_text_model(skeleton, kernels.dtype).from_pretrained, output_loading_info=True)
         with refusing_on_failure(checkpoint, "its vision modules cannot be loaded"), _no_progress_bar():
-            model, report = _without_text_model(skeleton, kernels.dtype).from_pretrained(
-                checkpoint.folder, dtype=kernels.dtype, use_safetensors=True, output_loading_info=True
-            )
+            if tensors is None:
+                model, report = load(checkpoint.folder, dtype=kernels.dtype, use_safetensors=True)
+            else:
+                model, report = load(
+                    None, dtype=kernels.dtype, config=_unquantized_config(checkpoint), state_dict=tensors
+                )
         if missing := report["missing_keys"]:  # transformers would fill them with random numbers.
             raise refusal(checkpoint, f"the checkpoint lacks the tensor {min(missing)}.")
         self.model = model.to(kernels.device)
@@ -142,6 +150,15 @@ class RecordingModel:
             name for name, value in arguments.items() if value is inputs.get(name) and name not in self._decoder._names
         }
         return Recording({k: v for k, v in arguments.items() if k not in unused}, embeddings, is_embedded, keeps_logits)
+
+
+def _unquantized_config(checkpoint: Checkpoint) -> Any:
+    """The model's config, without the fields by which transformers would look for a quantization library."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    for part in config, config.get_text_config():
+        for name in "quantization_config", "compression_config":
+            vars(part).pop(name, None)
+    return config
 
 
 def _without_text_model(skeleton: Skeleton, dtype: torch.dtype) -> Any:
