@@ -1,11 +1,13 @@
 """How the tokens of a batch are laid out, as attention kernels need to know it."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from foveal.kernels.transfer import upload
@@ -81,27 +83,31 @@ class AttentionMetadata:
         If a group has a scale of n, each block b in its tables stands for the kernels' n blocks from n * b on.
         """
         # NumPy makes an array of a list several times faster than PyTorch does.
-        starts = upload(np.array([0, *accumulate(queries)], "i4"), device)
-        lengths = upload(np.array(contexts, "i4"), device)
+        longest = max(queries)
+        lengths = np.array(contexts, "i4")
+        # Each token's sequence, and its position in that.
+        owners = np.arange(len(queries), dtype="i4")
+        if longest == 1:
+            starts = np.arange(len(queries) + 1, dtype="i4")
+            positions = lengths - 1
+        else:
+            starts = np.array([0, *accumulate(queries)], "i4")
+            owners = owners.repeat(np.diff(starts))
+            positions = np.arange(len(owners), dtype="i4") + (lengths - starts[1:]).take(owners)
+        shared = upload(starts, device), upload(lengths, device)
         runs = [None if x is None else upload(np.array(x, "i4"), device) for x in (horizons, run_starts)]
         groups = []
         for tables, scale in zip(group_tables, scales or [1] * len(group_tables), strict=True):
             size = scale * BLOCK_SIZE
-            slots = [
-                table[position // size] * size + position % size
-                for query, context, table in zip(queries, contexts, tables, strict=True)
-                for position in range(context - query, context)
-            ]
-            padded = np.zeros((len(tables), max(map(len, tables))), np.int32)
-            for row, table in zip(padded, tables, strict=True):
-                row[: len(table)] = table
+            padded = _padded(tables)
+            slots = padded[owners, positions // size].astype("i8") * size + positions % size
             if null_block is not None:
                 padded[padded < 0] = null_block
             if scale > 1:
                 columns = np.arange(-(-max(contexts) // BLOCK_SIZE), dtype=np.int32)
                 padded = padded.take(columns // scale, 1) * scale + columns % scale
-            arrays = upload(padded, device), upload(np.array(slots, "i8"), device)
-            groups.append(cls(starts, lengths, *arrays, max(queries), runs[0], runs[1], queries, contexts))
+            arrays = upload(padded, device), upload(slots, device)
+            groups.append(cls(*shared, *arrays, longest, runs[0], runs[1], queries, contexts))
         return tuple(groups)
 
     def for_states(self, read_slots: Sequence[int], write_slots: Mapping[int, int]) -> "AttentionMetadata":
@@ -115,6 +121,17 @@ class AttentionMetadata:
         slots[list(write_slots)] = list(write_slots.values())
         tables = upload(np.array(read_slots, "i4").reshape(-1, 1), self.slots.device)
         return replace(self, block_tables=tables, slots=upload(slots, self.slots.device))
+
+
+def _padded(tables: Sequence[Sequence[int]]) -> NDArray[np.int32]:
+    """Block tables as the rows of one matrix, padded with zeros.
+
+    The cache manager keeps each table as an array of int32, so this copies bytes and never visits a block in Python.
+    """
+    rows = [(x if type(x) is array and x.typecode == "i" else array("i", x)).tobytes() for x in tables]
+    width = max(map(len, rows))
+    matrix = bytearray().join([row.ljust(width, b"\0") for row in rows])
+    return np.frombuffer(matrix, np.int32).reshape(len(rows), -1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -136,8 +136,8 @@ class AsyncEngine:
             began = time.monotonic()
             outputs = self.engine.step()
             idle = outputs is None
-            # Listed before any is parked, because a parked sequence needs its next mask as soon as it resumes.
-            constrained = [s for s, _ in outputs or () if s.matcher is not None and s.computed]
+            # One that is parked or preempted is listed too, because it needs its next mask as soon as it resumes.
+            constrained = [s for s, response in outputs or () if s.matcher is not None and _goes_on(response)]
             for sequence, response in outputs or ():
                 self._post(sequence, response)
                 self._park_if_unread(sequence)
@@ -255,3 +255,7 @@ class AsyncEngine:
         except Exception as error:
             if not fetch.dropped:
                 self._post(sequence, error)
+
+
+def _goes_on(response: GenerateResponse | Exception) -> bool:
+    return isinstance(response, GenerateResponse) and not response.finish_reason

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 
 from torch import Tensor
@@ -21,12 +20,12 @@ from foveal.records import GenerateRequest, GenerateResponse
 from foveal.resources.budget import memory_budget
 from foveal.resources.cores import CoreShare
 from foveal.resources.liveness import Progress, check_device
-from foveal.services.llm.execution.executor import ExecutorConfig, ModelExecutor
+from foveal.services.llm.execution.executor import ExecutorConfig, ModelExecutor, integers
 from foveal.services.llm.execution.loading import kernels_for, load_decoder
 from foveal.services.llm.execution.lora import load_adapter, unload_adapter
 from foveal.services.llm.execution.model_runner import ModelRunner
 from foveal.services.llm.execution.tensor_parallel import TensorParallelExecutor, WorkerLost
-from foveal.services.llm.sampling.device_sampler import PendingSample
+from foveal.services.llm.sampling.device_sampler import FAILED, PendingSample
 from foveal.services.llm.sampling.head import SamplingHead
 from foveal.services.llm.scheduling.limits import with_fair_shares
 from foveal.services.llm.scheduling.scheduler import Chunk, Scheduler
@@ -35,6 +34,8 @@ from foveal.services.llm.sizing import cache_layout, size_engine
 from foveal.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_NOT_FINITE = "The logits are not finite"
 
 Output = tuple[Sequence, GenerateResponse | Exception]
 
@@ -77,7 +78,8 @@ class Engine:
         self.scheduler = Scheduler(with_fair_shares(limits, on_cpu, self.decoder.config.hidden), fetch)
         self.progress = Progress()
         self.kernels.pace = self._pace
-        self._ahead: tuple[list[Chunk], PendingSample] | None = None  # The next step, if it is already queued.
+        # The next step's batch and hidden states, if its forward pass is already queued.
+        self._ahead: tuple[list[Chunk], Tensor] | None = None
         self.steps = 0
 
     def close(self) -> None:
@@ -101,59 +103,121 @@ class Engine:
 
     def step(self) -> list[Output] | None:
         """Run one batch. None means that nothing can run until a sequence or an embedding arrives."""
-        batch, pending = self._ahead or (self.scheduler.schedule(), None)
+        batch, hidden = self._take_queued() or (self._schedule(), None)
         self.cores.claim(bool(batch))
         if not batch:
             return None
         self._pace()
         self.steps += 1
-        if copies := self.scheduler.cache.copies:
-            self.runner.copy_blocks(copies)
-            copies.clear()
-        # `kernels.queued` means that kernels run asynchronously, as on CUDA.
-        return self._run(batch, partial(self._sample_overlapped, pending) if self.kernels.queued else self._sample)
+        # `kernels.queued` means that kernels run asynchronously, as on CUDA. Drafts need the last step's tokens.
+        if self.kernels.queued and not self.scheduler.limits.draft_tokens:
+            return self._run_overlapped(batch, hidden)
+        return self._run(batch)
 
     def _pace(self) -> None:
         self.progress.tick()
         self.cores.pace()
 
-    def _sample(self, batch: list[Chunk]) -> list[int]:
-        return self.head.sample(self.runner.run(batch), batch)
+    def _schedule(self) -> list[Chunk]:
+        batch = self.scheduler.schedule()
+        if copies := self.scheduler.cache.copies:
+            self.runner.copy_blocks(copies)
+            copies.clear()
+        return batch
 
-    def _sample_overlapped(self, pending: PendingSample | None, batch: list[Chunk]) -> list[int]:
-        """Queue the next step before waiting for this one, so that the device does not idle while the host works."""
-        self._ahead = None
-        pending = pending or self.head.start(self.runner.run(batch), batch)
-        following = self.scheduler.schedule_ahead(batch)
-        ahead = (following, self._start_after(pending, following)) if following else None
-        sampled = pending.read()
-        self._ahead = ahead
-        return sampled
-
-    def _start_after(self, previous: PendingSample, batch: list[Chunk]) -> PendingSample:
-        """Queue a step whose input is the tokens of the step before, which the host has not seen yet."""
-        tokens = previous.tokens_of([chunk.sequence for chunk in batch])
-        return self.head.start(self.runner.run(batch, tokens), batch, tokens)
-
-    def _run(self, batch: list[Chunk], run: Callable[[list[Chunk]], list[int]]) -> list[Output]:
+    def _run(self, batch: list[Chunk]) -> list[Output]:
         try:
-            sampled = run(batch)
-        except WorkerLost:
-            raise
+            sampled = self._sample(batch)
         except Exception as error:
-            check_device(self.kernels.device)
-            if len(batch) == 1 and not batch[0].draft and not batch[0].stale:
-                self.scheduler.remove(sequence := batch[0].sequence)
-                if isinstance(error, InvalidRequest):
-                    return [(sequence, error.with_traceback(None))]
-                log.exception("A sequence failed")
-                return [(sequence, FovealError("The LLM failed on this request. Its log has the reason."))]
+            self._raise_if_fatal(error)
+            if len(batch) == 1 and not batch[0].draft:
+                return [self._fail(batch[0].sequence, error)]
         else:
             return [*self.scheduler.record(batch, sampled)]
-        # Run each sequence alone and without its draft, so that only the one at fault fails.
         # Retry outside `except`, because the traceback keeps the batch's tensors alive.
-        alone = [replace(chunk, draft=()) for chunk in batch if not chunk.stale]
-        return [output for chunk in alone for output in self._run([chunk], self._sample)]
+        return self._run_each_alone(batch)
+
+    def _sample(self, batch: list[Chunk]) -> list[int]:
+        hidden = self.runner.run(batch)
+        if not self.kernels.queued:
+            return self.head.sample(hidden, batch)
+        if FAILED in (sampled := self.head.start(hidden, batch).read()):
+            raise ArithmeticError(_NOT_FINITE)
+        return sampled
+
+    def _run_each_alone(self, batch: list[Chunk]) -> list[Output]:
+        """Run each sequence alone and without its draft, so that only the one at fault fails."""
+        return [output for chunk in batch for output in self._run([replace(chunk, draft=())])]
+
+    def _raise_if_fatal(self, error: Exception) -> None:
+        if isinstance(error, WorkerLost):
+            raise error
+        check_device(self.kernels.device)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> Output:
+        self.scheduler.remove(sequence)
+        if isinstance(error, InvalidRequest):
+            return sequence, error.with_traceback(None)
+        log.error("A sequence failed", exc_info=error)
+        return sequence, FovealError("The LLM failed on this request. Its log has the reason.")
+
+    # Overlapping steps, so that the device does not idle while the host works.
+
+    def _run_overlapped(self, batch: list[Chunk], hidden: Tensor | None) -> list[Output]:
+        """Queue this step's sampling and the next step's forward pass, and only then wait for this step's tokens.
+
+        The next step's sampling is left to the next call. By then the host knows every token before it, which
+        penalties and grammars need, and the device has had the forward pass to work on meanwhile.
+        """
+        try:
+            pending = self.head.start(self.runner.run(batch) if hidden is None else hidden, batch)
+        except Exception as error:
+            self._raise_if_fatal(error)
+            pending = None
+        if pending is None:
+            return self._run_each_alone(batch)
+        self.scheduler.advance(batch)
+        self._queue_next(pending)
+        try:
+            sampled = pending.read()
+        except Exception as error:  # The step counts as computed, so it cannot run again.
+            self._raise_if_fatal(error)
+            log.exception("A step's tokens could not be read")
+            sampled = [FAILED] * len(pending.tokens)
+        if FAILED in sampled:
+            return self._resolve_with_failures(batch, sampled)
+        return [*self.scheduler.resolve(batch, sampled)]
+
+    def _resolve_with_failures(self, batch: list[Chunk], sampled: list[int]) -> list[Output]:
+        rows = list(zip((chunk for chunk in batch if chunk.samples), sampled, strict=True))
+        failures = [self._fail(c.sequence, ArithmeticError(_NOT_FINITE)) for c, token in rows if token == FAILED]
+        self.scheduler.distrust()
+        sound = [chunk for chunk, token in rows if token != FAILED]
+        return [*failures, *self.scheduler.resolve(sound, [token for token in sampled if token != FAILED])]
+
+    def _queue_next(self, pending: PendingSample) -> None:
+        """If the forward pass fails, its batch is dropped. The next step schedules it again, and finds the fault."""
+        if batch := self._schedule():
+            try:
+                self._ahead = batch, self.runner.run(batch, pending.tokens)
+            except Exception as error:
+                self._raise_if_fatal(error)
+
+    def _take_queued(self) -> tuple[list[Chunk], Tensor] | None:
+        """The queued step, less the sequences that have since ended or left, and those whose mask is not ready."""
+        if self._ahead is None:
+            return None
+        batch, hidden = self._ahead
+        self._ahead = None
+        # Nothing has been admitted since the batch was scheduled, so a sequence that has blocks still has the same.
+        kept = [c for c in batch if c.sequence.block_tables and not c.sequence.awaits_mask]
+        if not kept:
+            return None
+        if len(kept) < len(batch):
+            sequences = {chunk.sequence for chunk in kept}
+            sampling = (chunk.sequence for chunk in batch if chunk.samples)
+            hidden = hidden[integers([row for row, s in enumerate(sampling) if s in sequences], self.kernels.device)]
+        return kept, hidden
 
     def deliver(self, fetch: PendingEmbeddings, embeddings: Tensor) -> None:
         """Take the next [tokens, streams, hidden] embeddings of a fetch."""

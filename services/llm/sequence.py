@@ -1,5 +1,7 @@
 """A sequence: the prompt and the generated tokens of one choice of a request, and its state in the engine."""
 
+import hashlib
+import struct
 from array import array
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
@@ -47,6 +49,16 @@ class SharedState:
         self.span_ends = [span.embedded[-1].end for span in request.prompt.spans]
         # In `SchedulerLimits`' unit. Logprobs, a bias or a grammar cost about as much as a token does on a small model.
         self.sampling_cost = int(sampling.logprobs is not None or bool(sampling.logit_bias or sampling.grammar))
+        self.decode_offset = request.prompt.positions.decode_offset if request.prompt.positions else 0
+        # Whether a bias or a penalty changes its logits at every step.
+        self.penalized = bool(
+            sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.logit_bias
+        )
+        # A row of the device sampler's table.
+        self.draw_settings = struct.pack("4d", sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         self.adjustments: Any = None  # The sampler's arrays. The scheduler never looks inside.
 
     @cached_property
@@ -76,9 +88,12 @@ class Sequence:
     matcher: Any = None  # Its grammar's `Matcher`, under structured output.
     logprobs: list[Logprobs] = field(default_factory=list)  # For the last step's tokens, if they were requested.
     admitted: float = 0.0  # When it first ran, by the monotonic clock.
-    token_ids: "array[int]" = field(init=False)  # Not a list, so that NumPy can read it whole.
+    # Not a list, so that NumPy can read it whole. While a step's tokens are on the device, the last is a placeholder:
+    # see `Scheduler.advance`.
+    token_ids: "array[int]" = field(init=False)
     prompt_length: int = field(init=False)
-    computed: int = 0  # The tokens whose keys and values are in the cache.
+    max_length: int = field(init=False)  # Of the prompt and the answer together.
+    computed: int = 0  # The tokens whose keys and values are in the cache, or will be before any later step runs.
     block_tables: "list[array[int]]" = field(default_factory=list)  # One for each cache group, while it runs.
     # With recurrent layers: the slot of its state after each number of tokens, from `computed` on.
     states: dict[int, int] = field(default_factory=dict)
@@ -95,6 +110,7 @@ class Sequence:
         self.shared = self.shared or SharedState(self.request)
         self.token_ids = self.shared.prompt_ids[:]
         self.prompt_length = len(self.token_ids)
+        self.max_length = self.prompt_length + self.max_tokens
         for emitted in self.request.resume:
             if emitted.choice == self.choice:
                 self.token_ids.extend(emitted.token_ids)
@@ -180,7 +196,7 @@ class Sequence:
         if not given and axes == 1:
             return list(range(start, end))
         listed = list(given.values[start * axes : end * axes]) if given else []
-        offset = given.decode_offset if given else 0
+        offset = self.shared.decode_offset
         return listed + [index + offset for index in range(start + len(listed) // axes, end) for _ in range(axes)]
 
     def block_hash(self, index: int) -> bytes:
@@ -206,24 +222,28 @@ class Sequence:
 
     def _hash_tokens(self, start: int, end: int, previous: bytes) -> bytes:
         prompt = self.request.prompt
-        starts = self.shared.span_starts
         positions = self.positions(start, end, prompt.positions.axes if prompt.positions else 1)
-        parts = [previous, self.token_ids[start:end].tobytes(), array("q", positions).tobytes()]
+        # The lengths come first, so that the boundaries between the parts count too.
+        header = struct.pack(f"{3 + len(positions)}q", len(previous), end - start, len(positions), *positions)
+        data = header + previous + self.token_ids[start:end].tobytes()
         # An item is hashed into the block where it starts, and later blocks inherit that through `previous`.
-        for span in prompt.spans[bisect_left(starts, start) : bisect_left(starts, end)]:
-            runs = repr((span.embedded, span.two_way)).encode()
-            parts += [item_id(self.request.media[span.media_index], span.plan), runs]
-        return digest(*parts)
+        if starts := self.shared.span_starts:
+            for span in prompt.spans[bisect_left(starts, start) : bisect_left(starts, end)]:
+                runs = repr((span.embedded, span.two_way)).encode()
+                data += digest(item_id(self.request.media[span.media_index], span.plan), runs)
+        return hashlib.sha256(data).digest()
 
-    def accept(self, sampled: list[int], draft: tuple[int, ...]) -> tuple[int, ...]:
-        """Append the sampled tokens up to the first that differs from the draft, and return them."""
-        for count, token in enumerate(sampled, 1):
-            self.token_ids.append(token)
-            if self.matcher is not None and token not in self.shared.stop_token_ids:
-                self.matcher.consume(token)
-            if count > len(draft) or token != draft[count - 1] or self.finish_reason():
-                break
-        return tuple(sampled[:count])
+    def accept(self, token: int) -> FinishReason | None:
+        """Put a sampled token in its placeholder's place, and return `finish_reason`."""
+        token_ids = self.token_ids
+        token_ids[-1] = token
+        if token in self.shared.stop_token_ids:
+            return FinishReason.STOP
+        if self.matcher is not None:
+            self.matcher.consume(token)
+        elif len(token_ids) < self.max_length:
+            return None
+        return self.finish_reason()
 
     def constrain(self, matcher: Any) -> None:
         """Attach a grammar's matcher, and advance it over any tokens that are already generated."""

@@ -448,7 +448,7 @@ class GenerateRequest:
     group: bytes = b""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A step makes one for each stream, and a frozen one takes five times as long to make.
 class GenerateResponse:
     token_ids: tuple[int, ...]
     finish_reason: FinishReason | None = None

@@ -72,7 +72,35 @@ class Simulation:
 
     def step(self):
         scheduler = self.scheduler
-        batch, sampled = self.ahead or (scheduler.schedule(), None)
+        batch, sampled = self.take_queued() or self.launch()
+        if self.plans_ahead:
+            scheduler.advance(batch)
+            self.ahead = self.launch(sampled)
+            outputs = scheduler.resolve(batch, sampled)
+        else:
+            outputs = scheduler.record(batch, sampled)
+        for seq, response in outputs:
+            self.sent[seq] += response.token_ids
+        for seq in scheduler.running:
+            for table, scale in zip(seq.block_tables, self.scales, strict=False):
+                assert (len(table) - 1) * scale * BLOCK < len(seq.token_ids)
+        scheduler.pool.check(block for seq in scheduler.running for block in seq.blocks)
+        if scheduler.limits.state_slots:
+            scheduler.cache.states.pool.check(slot for seq in scheduler.running for slot in seq.states.values())
+        self.batches.append(batch)
+        return batch
+
+    def take_queued(self):
+        """The step that was planned ahead, less the sequences that have left since."""
+        (batch, sampled), self.ahead = self.ahead or ([], []), None
+        rows = zip((chunk for chunk in batch if chunk.samples), sampled, strict=True)
+        kept = [chunk for chunk in batch if chunk.sequence.block_tables]
+        return kept and (kept, [token for chunk, token in rows if chunk.sequence.block_tables])
+
+    def launch(self, unresolved=()):
+        """Schedule a batch and compute it. Its placeholders stand for tokens in `unresolved`."""
+        scheduler = self.scheduler
+        batch = scheduler.schedule()
         lone_run = (
             batch and Run(batch[-1].start, batch[-1].end - batch[-1].start) in batch[-1].sequence.bidirectional_runs
         )
@@ -89,22 +117,9 @@ class Simulation:
         for source, target in scheduler.cache.copies:
             self.memory |= {(target, i): self.memory.get((source, i)) for i in range(BLOCK * max(self.scales))}
         scheduler.cache.copies.clear()
-        sampled, self.ahead = sampled or [token for chunk in batch for token in self.compute(chunk)], None
-        if self.plans_ahead and (following := scheduler.schedule_ahead(batch)):
-            last = dict(zip((chunk.sequence for chunk in batch if chunk.samples), sampled, strict=True))
-            self.ahead = following, [self.compute(chunk, last[chunk.sequence])[0] for chunk in following]
-        for seq, response in scheduler.record(batch, sampled):
-            self.sent[seq] += response.token_ids
-        for seq in scheduler.running:
-            for table, scale in zip(seq.block_tables, self.scales, strict=False):
-                assert (len(table) - 1) * scale * BLOCK < len(seq.token_ids)
-        scheduler.pool.check(block for seq in scheduler.running for block in seq.blocks)
-        if scheduler.limits.state_slots:
-            scheduler.cache.states.pool.check(slot for seq in scheduler.running for slot in seq.states.values())
-        self.batches.append(batch)
-        return batch
+        return batch, [token for chunk in batch for token in self.compute(chunk, unresolved)]
 
-    def compute(self, chunk, *unrecorded):
+    def compute(self, chunk, unresolved=()):
         seq = chunk.sequence
         assert not any(
             run.offset < edge < run.end for run in seq.bidirectional_runs for edge in (chunk.start, chunk.end)
@@ -114,7 +129,9 @@ class Simulation:
             assert first == last or any(f.span is span and f.start <= first and last <= f.arrived for f in seq.fetches)
         end = chunk.end + len(chunk.draft)
         assert end < seq.prompt_length + seq.max_tokens
-        expected = inputs(seq, chunk.end, chunk.draft + unrecorded)
+        expected = inputs(seq, chunk.end, chunk.draft)
+        if (last := seq.token_ids[chunk.end - 1]) < 0:
+            expected[-1] = seq.request.cache_scope, unresolved[~last]
         for group, (window, table) in enumerate(zip(self.scheduler.limits.windows, seq.block_tables, strict=True)):
             size = self.scales[group] * BLOCK
             slots = [(table[i // size], i % size) for i in range(end)]

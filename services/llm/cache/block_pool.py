@@ -14,6 +14,7 @@ class BlockPool:
         self._holders = [0] * size
         self._block_of: dict[Hashable, int] = {}
         self._hashes_of: dict[int, list[Hashable]] = {}  # A block may also be cached for prefixes that end in it.
+        self.recent: list[Hashable] = []  # The hashes that `withdraw_recent` would remove. Its owner clears this.
 
     @property
     def available(self) -> int:
@@ -50,6 +51,20 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hashes_of.setdefault(block, []).append(block_hash)
+            self.recent.append(block_hash)
+
+    def withdraw_recent(self) -> None:
+        """Take what was recently published out of the prefix cache again."""
+        while self.recent:
+            block_hash = self.recent.pop()
+            if (block := self._block_of.pop(block_hash, None)) is None:  # It has been evicted.
+                continue
+            self._hashes_of[block].remove(block_hash)
+            if not self._hashes_of[block]:
+                del self._hashes_of[block]
+                if block in self._idle:
+                    del self._idle[block]
+                    self._free.append(block)
 
     def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         for block in reversed(blocks):  # A prefix's end is evicted first: it is no use without its start.

@@ -48,7 +48,7 @@ class HybridCacheManager(KVCacheManager):
         if not super().allocate(sequence, end):
             return False
         known = len(sequence.token_ids)
-        if end > known:  # Draft or planned-ahead tokens. Each needs a slot, since any may be the last accepted.
+        if end > known:  # Draft tokens. Each needs a slot, since any may be the last accepted.
             self.states.allocate(sequence, range(known + 1, end + 1))
         else:
             self.states.keep_only(sequence, (sequence.computed, end))
@@ -57,6 +57,9 @@ class HybridCacheManager(KVCacheManager):
                 if self.states.spare > 0 or len(sequence.states) < SLOTS_PER_SEQUENCE:
                     self.states.allocate(sequence, [position])
         return True
+
+    def outgrown(self, running: Iterable[Sequence]) -> list[Sequence]:
+        return list(running)  # Every token's state takes a new slot.
 
     def awaiting_snapshots(self, running: Iterable[Sequence]) -> set[Sequence]:
         due: set[SnapshotKey] = set()
@@ -82,8 +85,12 @@ class HybridCacheManager(KVCacheManager):
         super().commit(sequence, computed)
         for position in due:
             self._publish(sequence, position)
-        # The slot at `computed + 1` stays, because a step that was planned ahead may already be writing to it.
-        self.states.keep_only(sequence, (computed, computed + 1))
+        self.states.keep_only(sequence, (computed,))
+
+    def commit_tokens(self, streams: list[Sequence]) -> None:
+        super().commit_tokens(streams)
+        for sequence in streams:
+            self.states.keep_only(sequence, (sequence.computed,))
 
     def free(self, sequence: Sequence) -> None:
         """The last state becomes a snapshot, for the next turn of a chat or for resuming after preemption."""
@@ -91,6 +98,14 @@ class HybridCacheManager(KVCacheManager):
             self._publish(sequence, sequence.computed)
         self.states.keep_only(sequence, ())
         super().free(sequence)
+
+    def confirm(self) -> None:
+        super().confirm()
+        self.states.pool.recent.clear()
+
+    def withdraw(self) -> None:
+        super().withdraw()
+        self.states.withdraw_recent()
 
     def _publish(self, sequence: Sequence, position: int) -> None:
         key = self.states.publish(sequence, position)

@@ -59,6 +59,7 @@ class KVCacheManager:
         self._groups = list(zip(windows, self._scales, strict=True))
         self._finest = self._scales.index(1)  # No group needs a new block unless this one does.
         self._step_tokens = step_tokens
+        self._sliding = {window for window in windows if window}
 
     def match(self, sequence: Sequence) -> PrefixHit:
         """The longest hit past what the sequence has computed. It never ends inside a bidirectional run."""
@@ -108,16 +109,21 @@ class KVCacheManager:
         if missing > self.pool.available:
             return False
         if missing:
-            for table, length in zip(self._tables(sequence), self._table_lengths(sequence, end), strict=True):
-                table.extend(self.pool.allocate() for _ in range(length - len(table)))
+            for table, scale in zip(self._tables(sequence), self._scales, strict=True):
+                while len(table) * scale * sequence.block_size < end:
+                    table.append(self.pool.allocate())
         return True
+
+    def outgrown(self, running: Iterable[Sequence]) -> list[Sequence]:
+        """The sequences that may have no slot for one more token. The others need no call to `allocate` to decode."""
+        return [sequence for sequence in running if not sequence.computed % sequence.block_size]
 
     def awaiting_snapshots(self, running: Iterable[Sequence]) -> set[Sequence]:
         """The prompts that should wait, because an older one is about to make a snapshot of a prefix of theirs."""
         return set()
 
     def can_speculate(self, tokens: int) -> bool:
-        """Whether there is recurrent state for this many draft or planned-ahead tokens. KV blocks are checked apart."""
+        """Whether there is recurrent state for this many draft tokens. KV blocks are checked apart."""
         return True
 
     def commit(self, sequence: Sequence, computed: int) -> None:
@@ -138,12 +144,29 @@ class KVCacheManager:
                 del table[needed:]
         self._advance(sequence, computed)
 
+    def commit_tokens(self, streams: list[Sequence]) -> None:
+        """`commit` one more token of each stream. Most neither fill a block nor move a window out of one."""
+        for sequence in streams:
+            computed = sequence.computed + 1
+            if computed % sequence.block_size and not (self._sliding and self._leaves_a_block(sequence)):
+                sequence.computed = computed
+            else:
+                self.commit(sequence, computed)
+
     def free(self, sequence: Sequence) -> None:
         # Position by position, so that eviction takes the end of every group's prefix before the start of any.
         entries = zip_longest(*map(_spread, sequence.block_tables, self._scales), fillvalue=NULL_BLOCK)
         self.pool.release([block for blocks in entries for block in blocks if block != NULL_BLOCK])
         sequence.block_tables = []
         sequence.computed = 0
+
+    def confirm(self) -> None:
+        """All that has joined the prefix cache so far is sound."""
+        self.pool.recent.clear()
+
+    def withdraw(self) -> None:
+        """Remove all that has joined the prefix cache since `confirm`."""
+        self.pool.withdraw_recent()
 
     def missing_blocks(self, sequence: Sequence, end: int) -> int:
         """The blocks that `allocate` would take."""
@@ -172,6 +195,10 @@ class KVCacheManager:
         """The blocks that prompts in the middle of their prefill have yet to take."""
         prompts = (sequence for sequence in running if not sequence.streaming)
         return sum(max(self.blocks_needed(s, s.computed) - self.blocks_held(s), 0) for s in prompts)
+
+    def _leaves_a_block(self, sequence: Sequence) -> bool:
+        """Whether a window may start in a new block once the sequence has computed one more token."""
+        return 0 in [(sequence.computed + 2 - window) % sequence.block_size for window in self._sliding]
 
     def _tables(self, sequence: Sequence) -> "list[array[int]]":
         sequence.block_tables = sequence.block_tables or [array("i") for _ in self._windows]
@@ -246,7 +273,7 @@ class KVCacheManager:
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         """Move the sequence on, and release the blocks that its next token no longer sees."""
-        for (window, scale), table in zip(self._groups, sequence.block_tables, strict=True):
+        for (window, scale), table in zip(self._groups, sequence.block_tables, strict=True) if self._sliding else ():
             if window:
                 size = scale * sequence.block_size
                 start, end = (_first_kept(window, each, size) for each in (sequence.computed, computed))

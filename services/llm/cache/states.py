@@ -41,7 +41,7 @@ class StateManager:
 
     @property
     def spare(self) -> int:
-        """The slots that this step may still take for snapshots, for drafts or for planning ahead."""
+        """The slots that this step may still take for snapshots or for drafts."""
         return self.pool.size - SLOTS_PER_SEQUENCE * len(self._running) - self._extra_total
 
     def snapshots_in_block(self, sequence: Sequence, index: int) -> list[int]:
@@ -62,10 +62,7 @@ class StateManager:
         for position in positions:
             if position not in sequence.states:
                 sequence.states[position] = slot = self.pool.allocate()
-                if evicted := self._key_of.pop(slot, None):
-                    self._tails[evicted.blocks].remove(evicted)
-                    if not self._tails[evicted.blocks]:
-                        del self._tails[evicted.blocks]
+                self._forget(slot)
         self._count_extra(sequence)
 
     def publish(self, sequence: Sequence, position: int) -> SnapshotKey:
@@ -78,11 +75,24 @@ class StateManager:
             self._tails[key.blocks].add(key)
         return key
 
+    def withdraw_recent(self) -> None:
+        for key in self.pool.recent:
+            if (slot := self.pool.find(key)) is not None:
+                self._forget(slot)
+        self.pool.withdraw_recent()
+
     def keep_only(self, sequence: Sequence, positions: Iterable[int]) -> None:
         """Release the sequence's other states. Those that are snapshots stay until they are evicted."""
         dropped = sequence.states.keys() - positions
         self.pool.release([sequence.states.pop(position) for position in sorted(dropped)])
         self._count_extra(sequence)
+
+    def _forget(self, slot: int) -> None:
+        """Drop the snapshot that a slot held, if any."""
+        if key := self._key_of.pop(slot, None):
+            self._tails[key.blocks].remove(key)
+            if not self._tails[key.blocks]:
+                del self._tails[key.blocks]
 
     def _find(self, sequence: Sequence, position: int) -> int | None:
         return self.pool.find(SnapshotKey.of(sequence, position))

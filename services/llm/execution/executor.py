@@ -43,10 +43,14 @@ class BatchMetadata:
     outputs: Sequence[int] = ()  # For each sequence, how many of its last hidden states are needed. Empty means all.
     run_starts: list[int] | None = None
 
-    def of_outputs(self, axes: int) -> tuple[list[int], "BatchMetadata"]:
-        """The rows whose hidden states are needed, and a batch of those alone, for layers that write nothing."""
+    def output_rows(self) -> list[int]:
+        """The rows whose hidden states are needed."""
         ends = zip(accumulate(self.queries), self.outputs, strict=True)
-        rows = [row for end, count in ends for row in range(end - count, end)]
+        return [row for end, count in ends for row in range(end - count, end)]
+
+    def of_outputs(self, axes: int) -> tuple[list[int], "BatchMetadata"]:
+        """`output_rows`, and a batch of those alone, for layers that write nothing."""
+        rows = self.output_rows()
         new_rows = {row: index for index, row in enumerate(rows)}
         adapters = {name: [new_rows[x] for x in own if x in new_rows] for name, own in self.adapter_rows.items()}
         return rows, BatchMetadata(
@@ -111,5 +115,5 @@ class ModelExecutor:
                 self._kernels.copy_block(tensor, source, target)
 
 
-def integers(values: list[int], device: torch.device, *columns: int) -> Tensor:
+def integers(values: Sequence[int], device: torch.device, *columns: int) -> Tensor:
     return upload(np.array(values, np.int64).reshape(-1, *columns), device)

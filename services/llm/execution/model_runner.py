@@ -1,7 +1,9 @@
 """Running one batch: from its chunks' tokens and media, through the decoder, to hidden states."""
 
+from array import array
 from collections import defaultdict
-from itertools import accumulate
+from itertools import accumulate, chain, takewhile
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 from foveal.layers.decoder import Decoder
 from foveal.services.llm.execution.executor import BatchMetadata, ModelExecutor, integers
 from foveal.services.llm.execution.tensor_parallel import TensorParallelExecutor
+from foveal.services.llm.sampling.device_sampler import fill_placeholders
 from foveal.services.llm.scheduling.scheduler import Chunk
 
 
@@ -20,54 +23,71 @@ class ModelRunner:
         self.copy_blocks = executor.copy_blocks
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk], token_ids: Tensor | None = None) -> Tensor:
+    def run(self, chunks: list[Chunk], sampled: Tensor | None = None) -> Tensor:
         """The hidden states that a head needs: the last of each chunk that samples, and those of its draft.
 
         They are taken before the final norm, which `Decoder.logits` applies.
 
-        Running a chunk again does no harm. Chunks that were planned a step ahead come with their `token_ids`, which
-        are still on the device. The inputs are gathered in Python lists, because the pass over the weights has pushed
+        Running a chunk again does no harm. Chunks that were planned a step ahead may end in placeholders, which stand
+        for tokens in `sampled`. The inputs are gathered in Python lists, because the pass over the weights has pushed
         PyTorch's code out of the CPU's cache, which makes each tensor operation here slow.
         """
-        known, positions, output_rows, output_counts, lengths, ends = (list[int]() for _ in range(6))
+        token_ids, metadata = self._gather(chunks)
+        ids = integers(token_ids, self.device)
+        if sampled is not None and len(sampled):
+            ids = fill_placeholders(ids, sampled)
+        x = self.decoder.embed(ids)
+        deep_streams = None
+        if any([chunk.sequence.fetches for chunk in chunks]):  # noqa: C419  A list is faster than a generator.
+            deep_streams = self._place_items(x, chunks, metadata.queries)
+        hidden = self._executor(metadata, x, deep_streams)
+        if sum(metadata.outputs) == len(hidden):
+            return hidden
+        return hidden[integers(metadata.output_rows(), self.device)]
+
+    def _gather(self, chunks: list[Chunk]) -> "tuple[array[int], BatchMetadata]":
+        """The batch's token ids and its metadata. Most chunks decode, so those at its start take a shorter way."""
+        config = self.decoder.config
+        streams = [chunk.sequence for chunk in takewhile(attrgetter("decodes"), chunks)]
+        token_ids = array("q", [sequence.token_ids[-1] for sequence in streams])
+        positions = [sequence.computed + sequence.shared.decode_offset for sequence in streams]
+        if config.axes > 1:
+            positions = list(chain.from_iterable(zip(*[positions] * config.axes, strict=True)))
+        queries = [1] * len(streams)
+        contexts = [sequence.computed + 1 for sequence in streams]
+        outputs = [1] * len(streams)
         adapter_rows: dict[str, list[int]] = defaultdict(list)
-        axes = self.decoder.config.axes
-        tokens = 0
+        for row, sequence in enumerate(streams):
+            if sequence.request.adapter:
+                adapter_rows[sequence.request.adapter].append(row)
+
         bidirectional = False
-        for chunk in chunks:
+        for chunk in chunks[len(streams) :]:
             sequence = chunk.sequence
             end = chunk.end + len(chunk.draft)
-            first_row = tokens
-            tokens += end - chunk.start
-            known += sequence.token_ids[chunk.start : chunk.end]
-            known += chunk.draft
-            positions += sequence.positions(chunk.start, end, axes)
-            lengths.append(end - chunk.start)
-            ends.append(end)
+            first_row = len(token_ids)
+            token_ids += sequence.token_ids[chunk.start : chunk.end]
+            token_ids.extend(chunk.draft)
+            positions += sequence.positions(chunk.start, end, config.axes)
+            queries.append(end - chunk.start)
+            contexts.append(end)
+            outputs.append(1 + len(chunk.draft) if chunk.samples else 0)
             bidirectional |= bool(sequence.bidirectional_runs) and chunk.start < sequence.bidirectional_runs[-1].end
             if sequence.request.adapter:
-                adapter_rows[sequence.request.adapter] += range(first_row, tokens)
-            output_counts.append(1 + len(chunk.draft) if chunk.samples else 0)
-            output_rows += range(tokens - output_counts[-1], tokens)
+                adapter_rows[sequence.request.adapter] += range(first_row, len(token_ids))
 
-        x = self.decoder.embed(integers(known, self.device) if token_ids is None else token_ids)
-        deep_streams = None
-        if token_ids is None and any(chunk.sequence.fetches for chunk in chunks):
-            deep_streams = self._place_items(x, chunks, lengths)
         horizons = run_starts = None
         if bidirectional:
-            horizons = [h for c, end in zip(chunks, ends, strict=True) for h in c.sequence.horizons(c.start, end)]
-            if not self.decoder.config.window_in_runs:
-                run_starts = [
-                    p for c, end in zip(chunks, ends, strict=True) for p in c.sequence.run_starts(c.start, end)
-                ]
-        tables = list(zip(*(chunk.sequence.block_tables for chunk in chunks), strict=True))
+            ranges = [(chunk.sequence, chunk.start, end) for chunk, end in zip(chunks, contexts, strict=True)]
+            horizons = [horizon for sequence, start, end in ranges for horizon in sequence.horizons(start, end)]
+            if not config.window_in_runs:
+                run_starts = [first for sequence, start, end in ranges for first in sequence.run_starts(start, end)]
+        groups = range(len(chunks[0].sequence.block_tables))
+        tables = [[chunk.sequence.block_tables[group] for chunk in chunks] for group in groups]
         states = _state_slots(chunks)
-        metadata = BatchMetadata(
-            positions, lengths, ends, tables, horizons, adapter_rows, *states, output_counts, run_starts
+        return token_ids, BatchMetadata(
+            positions, queries, contexts, tables, horizons, adapter_rows, *states, outputs, run_starts
         )
-        hidden = self._executor(metadata, x, deep_streams)
-        return hidden if len(output_rows) == len(hidden) else hidden[integers(output_rows, self.device)]
 
     def _place_items(self, x: Tensor, chunks: list[Chunk], lengths: list[int]) -> Tensor | None:
         """Put media embeddings in place of the placeholder tokens' in `x`, and return any DeepStack streams."""

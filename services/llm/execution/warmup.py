@@ -13,14 +13,14 @@ from foveal.layers.decoder import Batch, Decoder
 from foveal.records import GenerateRequest, Prompt, Sampling
 from foveal.services.llm.cache.layout import CacheLayout
 from foveal.services.llm.cache.tensors import LayerCache
-from foveal.services.llm.sampling.device_sampler import PendingSample
+from foveal.services.llm.sampling.device_sampler import PendingSample, fill_placeholders
 from foveal.services.llm.sequence import Sequence
 
 # Each is the query lengths of one batch.
 _DECODE = [1]  # The split-KV attention kernel. A tensor of one row may also have strides of its own.
 _MIXED = [128] + [1] * 63  # The tiled kernel: too ragged for FlashAttention, and too large for split-KV alone.
 _PREFILL = [256]  # FlashAttention, where the GPU and the dtype have it.
-_SAMPLED_ROWS = (1, 20)  # PyTorch sorts and gathers a few rows with other kernels than many.
+_SAMPLED_ROWS = (1, 20)  # PyTorch ranks and gathers a few rows with other kernels than many.
 
 
 @torch.inference_mode()
@@ -88,9 +88,11 @@ def _run_sampler(decoder: Decoder, rows: int) -> None:
     with_grammar = _sequence(Sampling())
     with_grammar.matcher = _AnyToken(decoder.vocabulary)
     plain = _sequence(Sampling(logprobs=0))
-    for sequence in (_sequence(every_option), _sequence(large_bias), with_grammar, plain):
-        for last in (None, token_ids):  # A step that was planned ahead has its last tokens on the device.
-            PendingSample(logits, [(sequence, (0,))] * rows, last)
+    # Each kind of truncation has its own operations, and PyTorch picks its sort for top-k by the size of k.
+    truncated = [Sampling(top_p=0.9, top_k=top_k) for top_k in (0, 50, 1000, decoder.vocabulary - 1)]
+    for sequence in (*map(_sequence, (every_option, large_bias, *truncated)), with_grammar, plain):
+        PendingSample(logits, [(sequence, (0,))] * rows)
+    fill_placeholders(token_ids, token_ids)
 
 
 def _sequence(sampling: Sampling) -> Sequence:

@@ -5,21 +5,32 @@ the step's tokens are read, so the next step can start from them while they are 
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from enum import IntEnum
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from foveal.kernels.transfer import Download, upload
-from foveal.records import Sampling
-from foveal.services.llm.sampling.logits import Row, adjust, is_adjusted
+from foveal.services.llm.sampling.logits import Row, adjust, adjusted_rows
 from foveal.services.llm.sampling.logprobs import store_logprobs, top_logprobs
-from foveal.services.llm.sampling.sampler import MIN_TEMPERATURE, uniform
-from foveal.services.llm.sequence import Sequence
+from foveal.services.llm.sampling.sampler import MIN_TEMPERATURE, uniforms
+from foveal.services.llm.sampling.truncation import keep_few, keep_top_k, keep_top_p
 
-_ROWS_AT_ONCE = 64  # Rows that are sorted or ranked at once.
+FAILED = -1  # The token of a row whose logits are not finite.
+
+_ROWS_AT_ONCE = 64  # Rows that are truncated or ranked at once.
+_FEW = 1024  # Up to this top-k, the likeliest tokens are picked out and sorted.
+
+
+class _Truncation(IntEnum):
+    """What a row's top-k and top-p call for. Rows are drawn in groups of one kind, so none pays for another's."""
+
+    NONE = 0
+    FEW = 1
+    NUCLEUS = 2
+    MANY = 3
 
 
 def bytes_per_vocabulary_entry(rows: int) -> int:
@@ -30,83 +41,88 @@ def bytes_per_vocabulary_entry(rows: int) -> int:
 class PendingSample:
     """A step's sampled tokens, which the device may still be computing."""
 
-    def __init__(self, logits: Tensor, rows: list[Row], last: Tensor | None = None) -> None:
-        """In a step that was planned ahead, `last` has each row's previous token, which its sequence lacks so far."""
-        self.rows = rows
-        self.tokens, *reports = choose(logits, rows, last)
+    def __init__(self, logits: Tensor, rows: list[Row]) -> None:
+        self._rows = rows
+        self._reported = _reported_rows(rows)
+        self.tokens = choose(logits, rows)
+        reports = []
+        for row_batch in self._reported:
+            at = upload(np.array(row_batch), logits.device)
+            reports += top_logprobs(logits[at], [rows[index] for index in row_batch], self.tokens[at].clamp(min=0))
         self._download = Download(self.tokens, *reports)
-
-    @torch.inference_mode()
-    def tokens_of(self, sequences: list[Sequence]) -> Tensor:
-        """These sequences' tokens, still on the device, as the next step's input. A failed row gives token 0."""
-        rows = {sequence: index for index, (sequence, _) in enumerate(self.rows)}
-        indices = np.array([rows[sequence] for sequence in sequences], np.int64)
-        return self.tokens[upload(indices, self.tokens.device)].clamp_(min=0)
 
     def read(self) -> list[int]:
         """Wait for the tokens, and leave log-probabilities with the sequences that ask for them."""
+        tokens: list[int]
         tokens, *reports = self._download.read()
-        if -1 in tokens:
-            raise ArithmeticError("The logits are not finite")
-        row_batches = _row_batches(self.rows, lambda sampling: sampling.logprobs is not None)
-        for row_batch, ids, values, ranks in zip(row_batches, reports[::3], reports[1::3], reports[2::3], strict=True):
-            store_logprobs([self.rows[index] for index in row_batch], ids, values, ranks)
+        for row_batch, *report in zip(self._reported, reports[::3], reports[1::3], reports[2::3], strict=True):
+            store_logprobs([self._rows[index] for index in row_batch], *report)
         return tokens
 
 
-def choose(logits: Tensor, rows: list[Row], last: Tensor | None) -> list[Tensor]:
-    """The sampled tokens, with -1 for a row whose logits are not finite.
+def fill_placeholders(token_ids: Tensor, sampled: Tensor) -> Tensor:
+    """Replace each `~row` (see `Scheduler.advance`) with that row's token. A row that failed gives token 0."""
+    return torch.where(token_ids < 0, sampled[(~token_ids).clamp_(min=0)], token_ids).clamp_(min=0)
 
-    Three more tensors follow for each batch of rows that asks for log-probabilities: token ids with the chosen one
-    first, their log-probabilities, and the chosen token's rank.
-    """
-    raw = logits
-    device = logits.device
-    counts = [sequence.generated + len(drafted) + (last is not None) for sequence, drafted in rows]
-    if any(is_adjusted(sequence) for sequence, _ in rows):
+
+def choose(logits: Tensor, rows: list[Row]) -> Tensor:
+    """The sampled tokens, or `FAILED`. It leaves `logits` as they are."""
+    if adjusted := adjusted_rows(rows):
         logits = logits.to(torch.float32, copy=True)
-        adjust(logits, rows, last)
+        adjust(logits, adjusted)
     tokens = logits.argmax(-1)
-    for row_batch in _row_batches(rows, lambda sampling: sampling.temperature >= MIN_TEMPERATURE):
-        at = upload(np.array(row_batch), device)
-        samplings = [rows[index][0].request.sampling for index in row_batch]
-        quantiles = [uniform(s.seed, rows[i][0].choice, counts[i]) for i, s in zip(row_batch, samplings, strict=True)]
-        tokens.index_copy_(0, at, _draw(logits[at].float(), samplings, quantiles))
-    results = [tokens]
-    for row_batch in _row_batches(rows, lambda sampling: sampling.logprobs is not None):
-        at = upload(np.array(row_batch), device)
-        results += top_logprobs(raw[at], [rows[index] for index in row_batch], tokens[at].clamp(min=0))
-    return results
+    random = [index for index, (s, _) in enumerate(rows) if s.request.sampling.temperature >= MIN_TEMPERATURE]
+    if random:
+        _draw_rows(logits, np.array(random), [rows[index] for index in random], tokens)
+    return tokens
 
 
-def _row_batches(rows: list[Row], wanted: Callable[[Sampling], bool]) -> list[list[int]]:
-    indices = [index for index, (sequence, _) in enumerate(rows) if wanted(sequence.request.sampling)]
+def _reported_rows(rows: list[Row]) -> list[list[int]]:
+    """The rows that ask for log-probabilities, in batches."""
+    indices = [index for index, (sequence, _) in enumerate(rows) if sequence.request.sampling.logprobs is not None]
     return [indices[first : first + _ROWS_AT_ONCE] for first in range(0, len(indices), _ROWS_AT_ONCE)]
 
 
-def _columns(table: list[Any], device: torch.device) -> tuple[Tensor, ...]:
-    """Upload a table with a row for each sequence, and return its columns, each float64 [rows, 1]."""
-    return upload(np.array(table, np.float64), device).split(1, 1)
-
-
-def _draw(logits: Tensor, samplings: list[Sampling], quantiles: list[float]) -> Tensor:
-    """Inverse-CDF sampling, with one uniform number for each row, among those that top-k, top-p and min-p leave."""
+def _draw_rows(logits: Tensor, indices: NDArray[np.int64], rows: list[Row], tokens: Tensor) -> None:
+    """Inverse-CDF sampling, with one uniform number for each row. `indices` are the places of `rows` in the tensors."""
     vocabulary = logits.shape[1]
-    ks = [s.top_k if 0 < s.top_k < vocabulary else vocabulary for s in samplings]
-    table = [
-        (s.temperature, k, math.inf if s.top_p == 1 else s.top_p, s.min_p, quantile)
-        for s, k, quantile in zip(samplings, ks, quantiles, strict=True)
-    ]
-    temperature, top_k, top_p, min_p, quantile = _columns(table, logits.device)
-    probs = (logits / temperature.float()).softmax(-1)
-    if min(ks) < vocabulary or any(s.top_p < 1 for s in samplings):
-        descending, order = probs.sort(descending=True, stable=True)  # Of tokens that tie, the first stay.
-        ranks = torch.arange(vocabulary, device=logits.device)
-        totals = (descending * (ranks < top_k)).cumsum(-1, dtype=torch.float64)
-        final = torch.searchsorted(totals, top_p * torch.where(top_k < vocabulary, totals[:, -1:], 1))
-        probs.scatter_(1, order, descending * (ranks <= final.minimum(top_k - 1)))
-    if any(s.min_p for s in samplings):
-        probs *= probs >= min_p.float() * probs.amax(-1, keepdim=True)
-    totals = probs.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(totals, quantile * totals[:, -1:], right=True)[:, 0].clamp(max=vocabulary - 1)
-    return torch.where(totals[:, -1] > 0, tokens, -1)  # NaN fails this too.
+    table = np.frombuffer(b"".join([s.shared.draw_settings for s, _ in rows])).reshape(-1, 4).T
+    temperature, top_k, top_p, min_p = table
+    top_k = np.where((top_k > 0) & (top_k < vocabulary), top_k, math.inf)
+    kinds = np.where(top_p < 1, _Truncation.NUCLEUS.value, _Truncation.NONE.value)
+    kinds[top_k < vocabulary] = _Truncation.MANY.value
+    kinds[top_k <= _FEW] = _Truncation.FEW.value
+    order = kinds.argsort(kind="stable")
+    on_host = np.array([temperature, top_k, top_p, min_p, uniforms(rows)]).take(order, 1)
+    settings = upload(on_host[:, :, None], logits.device)  # [5, rows, 1]
+    at = upload(indices[order], logits.device)
+    temperatures = settings[0].float()
+    quantiles = settings[4]
+
+    picks, sums = [], []
+    end = 0
+    for kind, count in enumerate(np.bincount(kinds).tolist()):
+        start, end = end, end + count
+        for first in range(start, end, _ROWS_AT_ONCE):
+            part = slice(first, min(first + _ROWS_AT_ONCE, end))
+            probs = (logits.index_select(0, at[part]) / temperatures[part]).softmax(-1)
+            if kind:
+                _truncate(probs, _Truncation(kind), settings[1, part], settings[2, part], on_host[1, part].max())
+            if on_host[3, part].any():
+                probs *= probs >= settings[3, part].float() * probs.amax(-1, keepdim=True)
+            totals = probs.cumsum(-1, dtype=torch.float64)
+            sums.append(totals[:, -1:].clone())
+            picks.append(torch.searchsorted(totals, quantiles[part] * sums[-1], right=True))
+            del probs, totals
+    drawn = torch.where(torch.cat(sums) > 0, torch.cat(picks).clamp_(max=vocabulary - 1), FAILED)  # NaN fails too.
+    tokens.index_copy_(0, at, drawn.view(-1))
+
+
+def _truncate(probs: Tensor, kind: _Truncation, top_k: Tensor, top_p: Tensor, largest_k: float) -> None:
+    if kind is _Truncation.FEW:
+        keep_few(probs, top_k, top_p, int(largest_k))
+    elif kind is _Truncation.NUCLEUS:
+        keep_top_p(probs, top_p)
+    else:
+        keep_top_k(probs, top_k)
+        keep_top_p(probs, torch.where(top_p < 1, top_p * probs.sum(-1, keepdim=True, dtype=torch.float64), math.inf))

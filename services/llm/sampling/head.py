@@ -22,10 +22,16 @@ class SamplingHead:
         return sample(self._decoder.logits(hidden), _rows(chunks))
 
     @torch.inference_mode()
-    def start(self, hidden: Tensor, chunks: list[Chunk], last_tokens: Tensor | None = None) -> PendingSample:
-        """Queue the same work on the device. Chunks that were planned a step ahead come with their `last_tokens`."""
-        return PendingSample(self._decoder.logits(hidden), _rows(chunks), last_tokens)
+    def start(self, hidden: Tensor, chunks: list[Chunk]) -> PendingSample:
+        """Queue the same work on the device."""
+        return PendingSample(self._decoder.logits(hidden), _rows(chunks))
 
 
 def _rows(chunks: list[Chunk]) -> list[Row]:
-    return [(c.sequence, c.draft[:count]) for c in chunks if c.samples for count in range(len(c.draft) + 1)]
+    rows: list[Row] = []
+    for chunk in chunks:
+        if chunk.samples:
+            rows.append((chunk.sequence, ()))
+            if chunk.draft:
+                rows += [(chunk.sequence, chunk.draft[: count + 1]) for count in range(len(chunk.draft))]
+    return rows

@@ -50,30 +50,25 @@ class Adjustments:
         return np.unique(self._prompt_ids)
 
 
-def is_adjusted(sequence: Sequence) -> bool:
-    sampling = sequence.request.sampling
-    return bool(
-        sampling.repetition_penalty != 1
-        or sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sampling.logit_bias
-        or sampling.min_tokens > sequence.generated
+def adjusted_rows(rows: list[Row]) -> dict[int, Row]:
+    """The rows whose logits `adjust` would change, by their index."""
+    return {
+        index: rows[index]
+        for index, (sequence, _) in enumerate(rows)
+        if sequence.shared.penalized
         or sequence.matcher is not None
-    )
+        or 0 < sequence.request.sampling.min_tokens > sequence.generated
+    }
 
 
-def adjust(logits: Tensor, rows: list[Row], last: Tensor | None = None) -> None:
-    """Change float32 [rows, vocabulary] logits in place.
-
-    In a step that was planned ahead, `last` has each row's previous token, which its sequence does not hold yet.
-    """
-    adjusted = {index: row for index, row in enumerate(rows) if is_adjusted(row[0])}
-    for sequence, _ in adjusted.values():
+def adjust(logits: Tensor, rows: dict[int, Row]) -> None:
+    """Change float32 [rows, vocabulary] logits in place. `rows` is the result of `adjusted_rows`."""
+    for sequence, _ in rows.values():
         sequence.shared.adjustments = sequence.shared.adjustments or Adjustments(sequence, logits)
-    _add(logits, {index: sequence.shared.adjustments.bias for index, (sequence, _) in adjusted.items()})
-    _penalize_repetition(logits, adjusted, last)
-    _penalize_frequency(logits, adjusted, last)
-    _ban(logits, adjusted, last is not None)
+    _add(logits, {index: sequence.shared.adjustments.bias for index, (sequence, _) in rows.items()})
+    _penalize_repetition(logits, rows)
+    _penalize_frequency(logits, rows)
+    _ban(logits, rows)
 
 
 def _add(logits: Tensor, offsets: dict[int, Offsets]) -> None:
@@ -93,7 +88,7 @@ def _add(logits: Tensor, offsets: dict[int, Offsets]) -> None:
         logits.view(-1).index_add_(0, places, upload(amounts, logits.device))
 
 
-def _penalize_repetition(logits: Tensor, rows: dict[int, Row], last: Tensor | None) -> None:
+def _penalize_repetition(logits: Tensor, rows: dict[int, Row]) -> None:
     """As in transformers, this penalty covers the prompt too, and applies once however often a token came."""
     rows = {index: row for index, row in rows.items() if row[0].request.sampling.repetition_penalty != 1}
     if not rows:
@@ -101,16 +96,12 @@ def _penalize_repetition(logits: Tensor, rows: dict[int, Row], last: Tensor | No
     seen = {index: np.append(row[0].shared.adjustments.in_prompt, _answer(row)) for index, row in rows.items()}
     places, owners = _places(logits, seen)
     table = [sequence.request.sampling.repetition_penalty for sequence, _ in rows.values()]
-    by_row = upload(np.array(table, np.float32), logits.device)
-    penalties = by_row[owners]
-    if last is not None:
-        places = torch.cat([places, _last_places(logits, rows, last)])
-        penalties = torch.cat([penalties, by_row])
+    penalties = upload(np.array(table, np.float32), logits.device)[owners]
     before = logits.view(-1)[places]
     logits.view(-1)[places] = torch.where(before > 0, before / penalties, before * penalties)
 
 
-def _penalize_frequency(logits: Tensor, rows: dict[int, Row], last: Tensor | None) -> None:
+def _penalize_frequency(logits: Tensor, rows: dict[int, Row]) -> None:
     """OpenAI's presence and frequency penalties, which cover only the answer."""
     samplings = {index: sequence.request.sampling for index, (sequence, _) in rows.items()}
     table = {i: (s.presence_penalty, s.frequency_penalty) for i, s in samplings.items()}
@@ -120,22 +111,16 @@ def _penalize_frequency(logits: Tensor, rows: dict[int, Row], last: Tensor | Non
     answers = {index: np.unique(_answer(row), return_counts=True) for index, row in rows.items()}
     places, owners = _places(logits, {index: token_ids for index, (token_ids, _) in answers.items()})
     counts = upload(np.concatenate([counts for _, counts in answers.values()]), logits.device)
-    if last is not None:
-        newest = _last_places(logits, rows, last)
-        again = (places == newest[owners]).long()
-        counts = counts + again
-        is_new = 1 - torch.zeros_like(newest).index_add_(0, owners, again)
-        logits.view(-1).index_add_(0, newest, ((presence + frequency) * is_new).float(), alpha=-1)
     logits.view(-1).index_add_(0, places, (presence[owners] + frequency[owners] * counts).float(), alpha=-1)
 
 
-def _ban(logits: Tensor, rows: dict[int, Row], ahead: bool) -> None:
+def _ban(logits: Tensor, rows: dict[int, Row]) -> None:
     """Rule out what grammars forbid, and stop tokens before `min_tokens`."""
     banned: dict[int, NDArray[np.bool_]] = {}
     too_early: dict[int, Offsets] = {}
     for index, (sequence, drafted) in rows.items():
         no_stop = sequence.shared.adjustments.no_stop
-        early = sequence.generated + len(drafted) + ahead < sequence.request.sampling.min_tokens
+        early = sequence.generated + len(drafted) < sequence.request.sampling.min_tokens
         if sequence.matcher is not None:
             banned[index] = ~sequence.matcher.allowed(no_stop.token_ids, early)[: logits.shape[1]]
         elif early:
@@ -161,8 +146,3 @@ def _places(logits: Tensor, token_ids: dict[int, Indices]) -> tuple[Tensor, Tens
     owners = np.repeat(np.arange(len(token_ids)), [len(own) for own in token_ids.values()])
     on_device = upload(np.stack([places, owners]), logits.device)
     return on_device[0], on_device[1]
-
-
-def _last_places(logits: Tensor, rows: dict[int, Row], last: Tensor) -> Tensor:
-    at = upload(np.array(list(rows)), logits.device)
-    return last[at] + at * logits.shape[1]

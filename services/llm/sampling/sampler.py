@@ -1,20 +1,23 @@
 """The sampler for the CPU, in NumPy. `device_sampler.py` gives the same tokens on a GPU."""
 
+from hashlib import sha256
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foveal.records import Sampling, digest
-from foveal.services.llm.sampling.logits import Row, adjust, is_adjusted
+from foveal.records import Sampling
+from foveal.services.llm.sampling.logits import Row, adjust, adjusted_rows
 from foveal.services.llm.sampling.logprobs import store_logprobs, top_logprobs
 
 Probs = NDArray[np.floating]
 
 ROWS_AT_ONCE = 16  # Rows in one softmax, so that its copies of the logits stay in the CPU's cache.
 MIN_TEMPERATURE = 1e-5  # A lower temperature is greedy.
-# Top-k and top-p sort only the probabilities above a floor: the first of these that leaves enough tokens.
+# Top-k and top-p look only at the probabilities above a floor: the first of these that leaves enough tokens.
 _FLOORS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 0)
+_MOST_SORTED = 2048  # More candidates than this are halved by partitioning, which takes linear time.
 # A cumulative sum over the vocabulary is slow, so a draw picks a group of this many tokens, and then one within it.
 _GROUP = 256
 
@@ -24,20 +27,18 @@ def sample(logits: Tensor, rows: list[Row]) -> list[int]:
     samplings = [sequence.request.sampling for sequence, _ in rows]
     asking = [index for index, sampling in enumerate(samplings) if sampling.logprobs is not None]
     raw = logits[asking] if asking else None
-    if any(is_adjusted(sequence) for sequence, _ in rows):
+    if adjusted := adjusted_rows(rows):
         logits = logits.float()
-        adjust(logits, rows)
+        adjust(logits, adjusted)
     random_rows = [index for index, sampling in enumerate(samplings) if sampling.temperature >= MIN_TEMPERATURE]
     tokens = _argmax(logits) if len(random_rows) < len(rows) else [0] * len(rows)
     for first in range(0, len(random_rows), ROWS_AT_ONCE):
         row_batch = random_rows[first : first + ROWS_AT_ONCE]
         temperatures = [samplings[index].temperature for index in row_batch]
         softmax = _softmax(logits if len(row_batch) == len(rows) else logits[row_batch], temperatures)
-        for index, probs in zip(row_batch, softmax, strict=True):
-            sequence, drafted = rows[index]
-            sampling = samplings[index]
-            quantile = uniform(sampling.seed, sequence.choice, sequence.generated + len(drafted))
-            kept = shortlist(probs, sampling)
+        quantiles = uniforms([rows[index] for index in row_batch]).tolist()
+        for index, probs, quantile in zip(row_batch, softmax, quantiles, strict=True):
+            kept = shortlist(probs, samplings[index])
             tokens[index] = _draw(probs, quantile) if kept is None else int(kept[_pick(probs[kept], quantile)[0]])
     if raw is not None:
         _report(raw, [rows[index] for index in asking], [tokens[index] for index in asking])
@@ -54,9 +55,18 @@ def _report(logits: Tensor, rows: list[Row], tokens: list[int]) -> None:
         )
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, so an answer is the same in any batch and on any replica."""
-    return (int.from_bytes(digest(f"{seed} {choice} {position}".encode())[:8]) >> 11) / 2**53
+def uniforms(rows: list[Row]) -> NDArray[np.float64]:
+    """A number in [0, 1) for each row.
+
+    It depends only on the seed, the choice and the position, so an answer is the same in any batch and on any replica.
+    It is the first 53 bits of their `records.digest`, which is written out here because a step needs hundreds.
+    """
+    keys = [
+        b"%d %d %d" % (s.request.sampling.seed, s.choice, len(s.token_ids) - s.prompt_length + len(drafted))
+        for s, drafted in rows
+    ]
+    digests = b"".join([sha256(len(key).to_bytes(8, "little") + key).digest() for key in keys])
+    return (np.frombuffer(digests, ">u8")[::4] >> 11) / 2**53
 
 
 def _argmax(logits: Tensor) -> list[int]:
@@ -91,18 +101,34 @@ def shortlist(probs: Probs, sampling: Sampling) -> NDArray[np.intp] | None:
             break
     if not len(tokens):
         return tokens
-    descending = np.sort(values)[::-1][: top_k or None]
+    likeliest = np.partition(values, -top_k)[-top_k:] if 0 < top_k < len(values) else values
     if sampling.top_p < 1:
-        totals = descending.cumsum(dtype=np.float64)
-        descending = descending[: totals.searchsorted(sampling.top_p * (totals[-1] if top_k else 1)) + 1]
-    if sampling.min_p:
-        descending = descending[descending >= sampling.min_p * descending[0]]
-    kept = values >= descending[-1]
-    if surplus := np.count_nonzero(kept) - len(
-        descending
-    ):  # Of the tokens that tie for the last place, the first stay.
-        kept[(values == descending[-1]).nonzero()[0][-surplus:]] = False
+        count, least = _nucleus(likeliest, sampling.top_p * (likeliest.sum(dtype=np.float64) if top_k else 1))
+    else:
+        count, least = len(likeliest), likeliest.min()
+    if sampling.min_p and (lowest := sampling.min_p * values.max()) > least:
+        return tokens[values >= lowest]
+    kept = values >= least
+    if surplus := np.count_nonzero(kept) - count:  # Of the tokens that tie for the last place, the first stay.
+        kept[(values == least).nonzero()[0][-surplus:]] = False
     return tokens[kept]
+
+
+def _nucleus(probs: Probs, mass: float) -> tuple[int, np.floating]:
+    """How many of the highest probabilities it takes to add up to `mass`, and the lowest of those."""
+    taken = 0
+    while len(probs) > _MOST_SORTED:
+        middle = len(probs) // 2
+        lower, upper = np.split(np.partition(probs, middle), [middle])
+        if (total := float(upper.sum(dtype=np.float64))) >= mass:
+            probs = upper
+        else:
+            probs = lower
+            mass -= total
+            taken += len(upper)
+    descending = np.sort(probs)[::-1]
+    last = min(int(descending.cumsum(dtype=np.float64).searchsorted(mass)), len(probs) - 1)
+    return taken + last + 1, descending[last]
 
 
 def _draw(probs: Probs, quantile: float) -> int:

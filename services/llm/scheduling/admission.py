@@ -149,7 +149,7 @@ class AdmissionPolicy:
         needed = self._cache.blocks_needed(sequence, hit.end)
         missing = needed - sum(map(pool.is_held, hit.blocks)) + load.reserved - pool.available
         saturated = 0 < self.limits.saturating <= len(self._running)
-        if missing + saturated * (load.growth + load.growth_of(sequence)) <= 0:
+        if missing + (saturated and load.growth + load.growth_of(sequence)) <= 0:
             return True
         # The sequence fits now, but not everyone's growth would. It starts anyway if another client or request claims
         # far more blocks, because that one will be preempted when they run out.
@@ -186,16 +186,21 @@ class _Load:
         self._running = running
         self._spared = spared  # The overdue sequence, which is not offered as a victim.
         self.most_running = min(limits.sequences, limits.step_tokens)
-        self.reserved = self.growth = self.embeddings = 0
-        for sequence in running:
-            self.add(sequence)
+        self.reserved = cache.reserved(running)
+        self.embeddings = sum([sequence.embeddings_in_flight for sequence in running if sequence.fetches])
 
     def add(self, sequence: Sequence) -> None:
+        """Count a sequence that has just joined the running ones."""
         self.reserved += self._cache.reserved([sequence])
-        self.growth += self.growth_of(sequence)
         self.embeddings += sequence.embeddings_in_flight
+        if "growth" in vars(self):
+            self.growth += self.growth_of(sequence)
         for outdated in ("places", "blocks", "claims", "fetches"):
             vars(self).pop(outdated, None)
+
+    @cached_property
+    def growth(self) -> int:
+        return sum(map(self.growth_of, self._running))
 
     def growth_of(self, sequence: Sequence) -> int:
         """The extra KV blocks for its next `_GROWTH_TOKENS` tokens."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from foveal.records import GenerateResponse
+from foveal.records import FinishReason, GenerateResponse
 from foveal.services.llm.cache.hybrid_manager import HybridCacheManager
 from foveal.services.llm.cache.manager import KVCacheManager, PrefixHit
 from foveal.services.llm.ngram_proposer import NgramProposer, choose_drafts
@@ -19,32 +19,30 @@ _SMALLEST_CHUNK = 16  # Tokens. However long its context, a prompt that has its 
 _REVIEW_STEPS = 16  # How often to check whether streams have grown enough to give way to a sequence that waits.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
-    """The tokens of one sequence that a step computes."""
+    """The tokens of one sequence that a step computes. It is not frozen, which would make it far slower to create."""
 
     sequence: Sequence
     start: int
     end: int
+    samples: bool = True  # Whether it ends with the sequence's last token, so that the step gives the next.
+    decodes: bool = True  # Whether it is only the newest token of a stream.
     draft: tuple[int, ...] = ()  # Speculated tokens after `end`, which are computed too.
-
-    @property
-    def samples(self) -> bool:
-        return self.end >= len(self.sequence.token_ids)
-
-    @property
-    def stale(self) -> bool:
-        """Whether the chunk was planned a step ahead, and its sequence has ended or left since."""
-        return self.start != self.sequence.computed
 
 
 class Scheduler:
-    """Plans each step's batch, and records its results. A stream, here, is a running sequence that is decoding."""
+    """Plans each step's batch, and records its results. A stream, here, is a running sequence that is decoding.
+
+    A step is recorded in two halves: `advance` once it is queued, and `resolve` once its tokens are known. The next
+    step may be scheduled between them.
+    """
 
     def __init__(self, limits: SchedulerLimits, fetch: Callable[[Sequence, PendingEmbeddings], None]) -> None:
         """`fetch` must start asking the encoder, and return at once."""
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # Oldest first.
+        self._prompts: dict[Sequence, None] = {}  # The running sequences that are not streams yet, oldest first.
         self.cache = (
             HybridCacheManager(limits.blocks, limits.step_tokens, limits.state_slots, self.running)
             if limits.state_slots
@@ -56,6 +54,7 @@ class Scheduler:
         self._admission = AdmissionPolicy(limits, self.cache, self.waiting, self.running)
         self._fetch = fetch
         self._steps = 0
+        self._took_hits: list[Sequence] = []  # Since the last `advance`.
         self._turns = itertools.count(1)
         self._last_prefill: dict[Hashable, tuple[int, Hashable]] = {}  # Each client's latest turn, and its request.
         self._may_admit = False  # Whether anything has happened that could let a waiting sequence in.
@@ -82,10 +81,10 @@ class Scheduler:
         self._admission.forget(sequence)
 
     def schedule(self) -> list[Chunk]:
+        """The next batch, with its streams first. A batch may be dropped, and its tokens are then scheduled again."""
         self._count_step()
-        for sequence in self.running:
-            if not sequence.streaming:  # Another sequence may have computed more of its prompt since the last step.
-                self._skip_ahead(sequence, self.cache.match(sequence))
+        for sequence in list(self._prompts):  # Another sequence may have computed more of a prompt since the last step.
+            self._skip_ahead(sequence, self.cache.match(sequence))
         self._grow()
         if self._may_admit:
             self._admit()
@@ -96,57 +95,72 @@ class Scheduler:
             self._add_drafts(batch, streams)
         return batch
 
-    def schedule_ahead(self, batch: list[Chunk]) -> list[Chunk]:
-        """The step after `batch`, planned before that one's tokens are known: one more for each sequence that samples.
-
-        It is empty if `schedule` would have more to decide, or if a grammar or a draft needs those tokens first.
-        """
-        if self.limits.draft_tokens or (self.waiting and self._may_admit):
-            return []
-        sampling = {chunk.sequence for chunk in batch if chunk.samples}
-        chunks = []
-        for sequence in self.running:
-            if sequence not in sampling:
-                if sequence.computable() > sequence.computed:
-                    return []
-            elif sequence.matcher is not None or (sequence.leads and sequence.followers):
-                return []
-            elif sequence.generated + 1 < sequence.max_tokens:
-                chunks.append(Chunk(sequence, len(sequence.token_ids), len(sequence.token_ids) + 1))
-        missing = sum(self.cache.missing_blocks(chunk.sequence, chunk.end) for chunk in chunks)
-        if missing > self._spare_blocks() or not self.cache.can_speculate(len(chunks)):
-            return []
-        for chunk in chunks:
-            self.cache.allocate(chunk.sequence, chunk.end)
-        if chunks:
-            self._count_step()
-        return chunks
-
     def record(self, batch: list[Chunk], sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
+        """Both halves at once, for a step that has ended."""
+        self.advance(batch)
+        return self.resolve(batch, sampled)
+
+    def advance(self, batch: list[Chunk]) -> None:
+        """Count a batch as computed. The device runs steps in order, so it need only have been queued.
+
+        Each sequence that samples gets a placeholder for its next token: `~row`, where `row` is that token's index
+        among those that the step samples. No hash covers a sequence's last token, so none sees a placeholder.
+        """
+        self.cache.confirm()
+        self._took_hits.clear()
+        streams = []
+        ending = []
+        placeholder = ~0
+        for chunk in batch:
+            sequence = chunk.sequence
+            if chunk.samples:
+                sequence.token_ids.append(placeholder)
+                placeholder -= 1
+                if sequence.leads:
+                    self._prefilled(sequence)
+                if chunk.end + 1 >= sequence.max_length:
+                    ending.append(sequence)
+            if chunk.decodes:
+                streams.append(sequence)
+            elif chunk.draft:  # How much of it counts as computed depends on its tokens.
+                placeholder -= len(chunk.draft)
+            else:
+                self._commit(sequence, chunk.end)
+        self.cache.commit_tokens(streams)
+        for sequence in ending:  # It ends whatever its token is, so the next step may have its place.
+            self.remove(sequence)
+
+    def distrust(self) -> None:
+        """Keep others from reusing what the last `advance` counted as computed, because some of it is not finite.
+
+        A NaN spreads to the earlier tokens of its chunk, which other prompts may share.
+        """
+        for sequence in self._took_hits:
+            if sequence in self.running:
+                self._preempt(sequence)
+        self.cache.withdraw()
+
+    def resolve(self, batch: list[Chunk], sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
         """`sampled` has a token for each chunk that samples, and one more for each token of its draft."""
         outputs = []
         row = 0
         for chunk in batch:
-            sequence = chunk.sequence
             if not chunk.samples:
-                self._commit(sequence, chunk.end)
                 continue
-            first = row
-            row += 1 + len(chunk.draft)
-            if chunk.stale:
-                continue
-            if sequence.leads:
-                self._prefilled(sequence)
-            tokens = sequence.accept(sampled[first:row], chunk.draft)
-            self._commit(sequence, len(sequence.token_ids) - 1)
-            self.generated_tokens += len(tokens)
-            self.tokens_drafted += len(chunk.draft)
-            self.tokens_accepted += len(tokens) - 1
-            if reason := sequence.finish_reason():
+            sequence = chunk.sequence
+            if chunk.draft:
+                tokens, reason = self._verify(chunk, sampled[row : row + 1 + len(chunk.draft)])
+                row += len(chunk.draft)
+            else:
+                tokens = (sampled[row],)
+                reason = sequence.accept(sampled[row])
+            row += 1
+            if reason:
                 self.remove(sequence)
-            logprobs = tuple(sequence.logprobs[: len(tokens)])
+            logprobs = tuple(sequence.logprobs[: len(tokens)]) if sequence.logprobs else ()
             response = GenerateResponse(tokens, reason, sequence.cached_tokens, sequence.choice, logprobs)
             outputs.append((sequence, response))
+        self.generated_tokens += len(outputs)
         return outputs
 
     # Admission and preemption.
@@ -158,14 +172,14 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Give each stream a KV slot for its newest token. Preempt until those and prompts' reserved blocks fit."""
-        for sequence in list(self.running):
+        for sequence in self.cache.outgrown(self.running):
             while sequence.streaming and not self.cache.allocate(sequence, len(sequence.token_ids)):
                 self._preempt(self._admission.victim())
         while self._spare_blocks() < 0:
             self._preempt(self._admission.victim())
 
     def _spare_blocks(self) -> int:
-        return self.pool.available - self.cache.reserved(self.running)
+        return self.pool.available - self.cache.reserved(self._prompts)
 
     def _admit(self) -> None:
         for start in self._admission.starts(self._steps) if self.waiting else ():
@@ -174,6 +188,7 @@ class Scheduler:
                 self._preempt(victim)
             self.waiting.remove(sequence)
             self.running.append(sequence)
+            self._prompts[sequence] = None
             sequence.admitted = sequence.admitted or time.monotonic()
             self._skip_ahead(sequence, start.hit)
             if sequence.streaming:  # It was preempted, and the cache had all but its newest token.
@@ -192,6 +207,7 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._prompts.pop(sequence, None)
         self.cache.free(sequence)
         while sequence.fetches:
             sequence.fetches.pop().drop()
@@ -202,12 +218,14 @@ class Scheduler:
     def _streams_in_turn(self) -> list[Sequence]:
         """The sequences that decode in this step. If a request or a client has more than its share, they take turns."""
         limits = self.limits
-        streams = [sequence for sequence in self.running if sequence.streaming and not sequence.awaits_mask]
+        prompts = self._prompts
+        streams = [s for s in self.running if not s.awaits_mask and s not in prompts]
         if not limits.stream_share:
             return streams
-        costs = {s: s.shared.sampling_cost + 1 + limits.read_cost(s.computed) for s in streams}
-        if sum(costs.values()) <= limits.stream_share:
+        reads = limits.read_cost(sum([s.computed for s in streams])) if limits.read_context else 0
+        if len(streams) + sum([s.shared.sampling_cost for s in streams]) + reads <= limits.stream_share:
             return streams
+        costs = {s: s.shared.sampling_cost + 1 + limits.read_cost(s.computed) for s in streams}
         # A client or request that runs alone delays no one, except a new arrival by one step, so its share is larger.
         alone = max(limits.stream_share, limits.step_tokens)
         per_client, per_request = (
@@ -225,7 +243,7 @@ class Scheduler:
         limits = self.limits
         streams = len(batch)
         budget: float = limits.step_tokens - streams
-        if beside_streams := any(sequence.streaming for sequence in self.running):
+        if beside_streams := len(self.running) > len(self._prompts):
             budget = min(budget, max(self._prefill_beside_streams(), streams))
         filling: set[bytes] = set()
         for sequence in self._prompts_in_turn():
@@ -242,7 +260,7 @@ class Scheduler:
             hashes = [sequence.block_hash(i) for i in range(start // size, min(end // size, sequence.reusable_blocks))]
             # If this step already computes its next block for another sequence, it waits and reuses that.
             if end > start and not (hashes and hashes[0] in filling) and self.cache.allocate(sequence, end):
-                batch.append(Chunk(sequence, start, end))
+                batch.append(Chunk(sequence, start, end, samples=end == len(sequence.token_ids), decodes=False))
                 filling.update(hashes)
                 budget -= (end - start) * token_cost + beside_streams * limits.read_cost(start)
                 sequence.turn = next(self._turns)
@@ -253,8 +271,8 @@ class Scheduler:
 
         The last turn is recorded by client, because a prompt that finishes in one step would take its record with it.
         """
-        held_back = self.cache.awaiting_snapshots(self.running)
-        prompts = (s for s in self.running if not (s.streaming or s.awaits_mask or s in held_back))
+        held_back = self.cache.awaiting_snapshots(self._prompts)
+        prompts = (s for s in self._prompts if not (s.awaits_mask or s in held_back))
         queues = []
         earlier, self._last_prefill = self._last_prefill, {}
         for own in grouped((s for s in prompts if s.computable() > s.computed), client_of):
@@ -269,7 +287,7 @@ class Scheduler:
         return [sequence for _, requests in queues for sequence in round_robin(requests)]
 
     def _prefill_beside_streams(self) -> int:
-        awaited = (fetch.arrived < fetch.span.plan.tokens for sequence in self.running for fetch in sequence.fetches)
+        awaited = (fetch.arrived < fetch.span.plan.tokens for s in self._prompts for fetch in s.fetches)
         if self.limits.prefill_beside_items and any(awaited):
             return self.limits.prefill_beside_items
         return self.limits.prefill_beside_streams
@@ -295,9 +313,24 @@ class Scheduler:
                 ):
                     draft.pop()
                 self.cache.allocate(chunk.sequence, chunk.end + len(draft))
-                batch[index] = replace(chunk, draft=tuple(draft))
+                batch[index] = replace(chunk, decodes=not draft, draft=tuple(draft))
 
     # Recording computed tokens.
+
+    def _verify(self, chunk: Chunk, sampled: list[int]) -> tuple[tuple[int, ...], FinishReason | None]:
+        """Accept the sampled tokens up to the first that differs from the draft. Returns them and any finish reason."""
+        sequence = chunk.sequence
+        accepted = 0
+        reason = sequence.accept(sampled[0])
+        while not reason and accepted < len(chunk.draft) and sampled[accepted] == chunk.draft[accepted]:
+            accepted += 1
+            sequence.token_ids.append(sampled[accepted])
+            reason = sequence.accept(sampled[accepted])
+        self._commit(sequence, chunk.end + accepted)
+        self.generated_tokens += accepted
+        self.tokens_drafted += len(chunk.draft)
+        self.tokens_accepted += accepted
+        return tuple(sampled[: accepted + 1]), reason
 
     def _prefilled(self, sequence: Sequence) -> None:
         """The request's other choices go to the head of the queue, while the prompt's blocks are sure to be cached."""
@@ -313,9 +346,15 @@ class Scheduler:
                 sequence.cached_tokens += max(min(hit.end, sequence.prompt_length) - sequence.computed, 0)
             self._may_admit |= sequence.computed < sequence.prompt_length
             self.cache.attach(sequence, hit)
-            sequence.drop_used_fetches()
+            self._took_hits.append(sequence)
+            self._moved_on(sequence)
 
     def _commit(self, sequence: Sequence, computed: int) -> None:
         self._may_admit |= sequence.computed < sequence.prompt_length
         self.cache.commit(sequence, computed)
+        self._moved_on(sequence)
+
+    def _moved_on(self, sequence: Sequence) -> None:
         sequence.drop_used_fetches()
+        if sequence.streaming:
+            self._prompts.pop(sequence, None)

@@ -88,11 +88,11 @@ def test_preemption_changes_no_answer(model, plain, queued):
 
 def test_the_next_step_is_queued_before_this_ones_tokens_are_read(model, queued, monkeypatch):
     engine, events = start(model), []
-    for name in ("__init__", "read"):
-        method = getattr(PendingSample, name)
-        monkeypatch.setattr(PendingSample, name, lambda *given, n=name, m=method: events.append(n) or m(*given))
+    for owner, name in ((engine.runner, "run"), (engine.head, "start"), (PendingSample, "read")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, n=name, m=method: events.append(n) or m(*given))
     answers(engine, [request(PROMPTS[1], max_tokens=4)])
-    assert events == ["__init__", *["__init__", "read"] * 3, "read"]
+    assert events == ["run", *["start", "run", "read"] * 3, "start", "read"]
 
 
 def test_a_sequence_that_leaves_while_its_step_is_queued_gets_no_token_and_can_come_back(model, queued):
@@ -128,8 +128,10 @@ def test_a_decode_step_waits_for_the_gpu_only_to_read_its_tokens(model):
         engine.step()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        batch, draw = engine._ahead
-        following = engine._start_after(draw, engine.scheduler.schedule_ahead(batch))
+        batch, hidden = engine._take_queued()
+        pending = engine.head.start(hidden, batch)
+        engine.scheduler.advance(batch)
+        engine.runner.run(engine.scheduler.schedule(), pending.tokens)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(following.read()) == len(batch)
+    assert len(pending.read()) == sum(chunk.samples for chunk in batch)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal.records import GenerateRequest, Prompt, Sampling
 from foveal.services.encoder.profile import PeakMemory
-from foveal.services.llm.sampling.device_sampler import PendingSample, bytes_per_vocabulary_entry, choose
+from foveal.services.llm.sampling.device_sampler import FAILED, PendingSample, bytes_per_vocabulary_entry
 from foveal.services.llm.sampling.sampler import sample
 from foveal.services.llm.sequence import Sequence
 
@@ -31,28 +31,25 @@ CHOICES = {
 EVERYTHING = {name: values[-1] for name, values in CHOICES.items()}
 
 
-def row(seed, held=None, **fixed):
-    """Of its answer's tokens, it holds the first `held`. Also gives the last."""
+def row(seed, **fixed):
     luck = random.Random(seed)
     fields = {name: luck.choice(values) for name, values in CHOICES.items()} | fixed
     sampling = Sampling(seed=seed, stop_token_ids=(*range(0, WORDS, 3), 9999), **fields)
     prompt, answer = luck.choices(range(WORDS), k=200), luck.choices(range(12), k=luck.randint(1, 8))
     sequence = Sequence(GenerateRequest(Prompt(tuple(prompt)), sampling=sampling), 100, 16, choice=seed % 3)
-    sequence.token_ids.extend(answer[:held])
+    sequence.token_ids.extend(answer)
     if seed % 5 == 0:
-        sequence.matcher = SimpleNamespace(allowed=lambda stops, early: np.arange(WORDS + 4) % (2 + early) == 1)
-    return (sequence, ()), answer[-1]
+        sequence.matcher = SimpleNamespace(allowed=lambda stops, early: np.arange(9004) % (2 + early) == 1)
+    return sequence, ()
 
 
-@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_row_gets_the_hosts_token_and_log_probabilities(dtype, ahead):
+def test_every_row_gets_the_hosts_token_and_log_probabilities(dtype):
     logits = torch.randn(300, WORDS, generator=torch.Generator().manual_seed(0)) * 2
     logits[:, :12] += 3  # Those that the penalties fall on.
-    logits, theirs = logits.to(dtype), [row(seed)[0] for seed in range(300)]
-    ours, last = zip(*(row(seed, -1 if ahead else None) for seed in range(300)), strict=True)
-    draw = PendingSample(logits.to(DEVICE), list(ours), torch.tensor(last, device=DEVICE) if ahead else None)
-    assert draw.read() == sample(logits.clone(), theirs)
+    logits = logits.to(dtype)
+    ours, theirs = ([row(seed) for seed in range(300)] for _ in range(2))
+    assert PendingSample(logits.to(DEVICE), ours).read() == sample(logits.clone(), theirs)
     for (actual, _), (expected, _) in zip(ours, theirs, strict=True):
         values = [[x.logprob for each in s.logprobs for x in (each.chosen, *each.top)] for s in (actual, expected)]
         assert values[0] == pytest.approx(values[1], abs=1e-5)
@@ -69,11 +66,11 @@ def test_of_tokens_that_tie_for_the_last_place_the_first_stay(limit):
 @pytest.mark.parametrize("limit", [{}, {"top_k": 2}, {"top_p": 0.5}, {"min_p": 0.1}])
 def test_no_token_is_drawn_from_logits_that_are_not_finite(limit):
     sequence = Sequence(GenerateRequest(Prompt((0,)), sampling=Sampling(logprobs=1, **limit)), 9, 16)
-    with pytest.raises(ArithmeticError):
-        PendingSample(torch.tensor([[1, torch.nan, 2]], device=DEVICE), [(sequence, ())]).read()
+    assert PendingSample(torch.tensor([[1, torch.nan, 2]], device=DEVICE), [(sequence, ())]).read() == [FAILED]
 
 
-def test_no_value_is_read_from_the_device_and_more_rows_take_no_more_operations():
+@pytest.mark.parametrize("top_k", [0, 20, 5000])
+def test_no_value_is_read_from_the_device_and_more_rows_take_no_more_operations(monkeypatch, top_k):
     """A meta tensor has no values, so whatever would wait for one raises."""
 
     class Counting(TorchDispatchMode):
@@ -83,11 +80,12 @@ def test_no_value_is_read_from_the_device_and_more_rows_take_no_more_operations(
             self.operations += 1
             return operation(*args, **kwargs or {})
 
+    monkeypatch.setattr("foveal.services.llm.sampling.device_sampler.Download", lambda *_: None)
+
     def operations(count):
-        rows = [row(seed, **EVERYTHING)[0] for seed in range(count)]
-        logits, last = torch.empty(count, WORDS, device="meta"), torch.empty(count, dtype=torch.int64, device="meta")
+        rows = [row(seed, **EVERYTHING | {"top_k": top_k}) for seed in range(count)]
         with Counting() as counting:
-            assert choose(logits, rows, last)[0].shape == (count,)
+            assert PendingSample(torch.empty(count, 9000, device="meta"), rows).tokens.shape == (count,)
         return counting.operations
 
     assert operations(2) == operations(64)
@@ -95,8 +93,8 @@ def test_no_value_is_read_from_the_device_and_more_rows_take_no_more_operations(
 
 @pytest.mark.parametrize("count", [2, 200])
 def test_sampling_stays_within_the_memory_that_is_set_aside(count):
-    rows = [row(5 * seed + 1, **EVERYTHING)[0] for seed in range(count)]
+    rows = [row(5 * seed + 1, **EVERYTHING) for seed in range(count)]
     logits = torch.randn(count, 20_000, dtype=torch.bfloat16)
     with PeakMemory() as memory:
-        choose(logits, rows, None)
+        PendingSample(logits, rows)
     assert 0.5 < memory.peak / (bytes_per_vocabulary_entry(count) * 20_000) < 1

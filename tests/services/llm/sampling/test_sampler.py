@@ -7,8 +7,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.records import GenerateRequest, Prompt, Sampling
-from foveal.services.llm.sampling.sampler import sample, shortlist, uniform
+from foveal.records import GenerateRequest, Prompt, Sampling, digest
+from foveal.services.llm.sampling.sampler import sample, shortlist, uniforms
 from foveal.services.llm.sequence import Sequence
 
 
@@ -16,6 +16,17 @@ def row(prompt=(0,), answer=(), drafted=(), **sampling):
     made = Sequence(GenerateRequest(Prompt(prompt), sampling=Sampling(**sampling)), 100, 16)
     made.token_ids.extend(answer)
     return made, drafted
+
+
+def uniform(seed, choice, position):
+    """The released definition. If it changes, so does every seeded answer."""
+    return (int.from_bytes(digest(f"{seed} {choice} {position}".encode())[:8]) >> 11) / 2**53
+
+
+def test_each_rows_uniform_number_is_the_released_one():
+    seeds = [0, -1, 7, 2**63 - 1]
+    rows = [row(answer=[1] * index, drafted=(2,), seed=seed) for index, seed in enumerate(seeds)]
+    assert uniforms(rows).tolist() == [uniform(seed, 0, index + 1) for index, seed in enumerate(seeds)]
 
 
 @given(

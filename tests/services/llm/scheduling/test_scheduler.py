@@ -83,15 +83,23 @@ def test_a_bidirectional_run_waits_for_all_its_embeddings_and_may_pass_the_budge
     assert [(chunk.start, chunk.end) for chunk in simulation.step()] == [(1, 6)]
 
 
-def test_steady_streams_are_planned_ahead_until_a_prompt_arrives():
+def test_steps_are_planned_ahead_through_arrivals_and_chunks_of_prompts():
     simulation = Simulation()
     simulation.plans_ahead = True
     simulation.add(sequence([1], max_tokens=50), sequence([2], max_tokens=5), sequence("a"))
-    assert all(simulation.step() and simulation.ahead for _ in range(10))
-    simulation.add(late := sequence([3]))
-    simulation.step()
-    simulation.step()
+    assert all(simulation.step() and simulation.ahead[0] for _ in range(10))
+    simulation.add(late := sequence([3] * 18))
+    assert all(simulation.step() and simulation.ahead[0] for _ in range(4))
     assert late.generated == 1
+
+
+def test_a_sequence_gives_up_its_place_as_soon_as_its_last_step_is_queued():
+    simulation, first, second = Simulation(sequences=1), sequence([1], max_tokens=2), sequence([2], max_tokens=2)
+    simulation.plans_ahead = True
+    simulation.add(first, second)
+    for expected in (first, first, second):
+        assert [chunk.sequence for chunk in simulation.step()] == [expected]
+        assert simulation.ahead[0]
 
 
 def test_another_image_or_scope_shares_nothing():
