@@ -32,6 +32,10 @@ def parsed(line):
         ("--port 1 --model=m --no-enforce-eager", {"port": 1}),
         ("m -tp 2 --dtype half", {"tensor_parallel_size": 2, "dtype": "float16"}),
         ("m --max-model-len 32K --revision v_2", {"max_model_len": 32768, "revision": "v_2"}),
+        ("m --kv-cache-dtype fp8 -q fp8", {"kv_cache_dtype": "int8", "quantization": "fp8"}),
+        ("m --kv-cache-dtype int8 --quantization awq_marlin", {"kv_cache_dtype": "int8"}),
+        ("m --kv-cache-dtype auto --quantization compressed-tensors", {}),
+        ("m --quantization gguf --load-format gguf", {}),
         ("m --max-model-len 25.6k", {"max_model_len": 25600}),
         ("m --served-model-name a 'b, c'", {"served_model_name": ["a", "b, c"]}),
         ("--served-model-name a m --port 1", {"served_model_name": ["a"], "port": 1}),
@@ -53,7 +57,8 @@ def test_a_command_means_what_it_does_in_vllm_and_reaches_a_child_whole(line, ex
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m --kv-cache-dtype fp8", "argument --kv-cache-dtype"),
+        ("m --kv-cache-dtype int4", "argument --kv-cache-dtype"),
+        ("m --quantization bitsandbytes", "argument --quantization: must be int4, int8 or fp8"),
         ("m --load-format dummy", "argument --load-format"),
         ("m -dp 2", "argument --data-parallel-size"),
         ("m --reasoning-parser granite", "argument --reasoning-parser"),

@@ -21,7 +21,7 @@ _PARSERS = {
     for field in fields(Settings)
     if "serve" in field.metadata.get("users", ()) and field.name not in _SERVER_ONLY
 }
-_ONLY_NONE = ("tokenizer", "hf_overrides")  # vLLM's arguments that would change the model. Only None is accepted.
+_ONLY_NONE = ("hf_overrides",)  # vLLM's arguments that would change the model. Only None is accepted.
 
 
 def to_settings(model: str, arguments: dict[str, Any]) -> Settings:

@@ -40,6 +40,9 @@ class Settings:
 
     model: str
     revision: str | None = setting(None, _ALL, "a branch, tag or commit of MODEL on the hub (default: main)")
+    tokenizer: str | None = setting(
+        None, _ALL, "for a GGUF model, the hub id or folder of its base model, which supplies the config and tokenizer"
+    )
     model_impl: str = setting(
         "auto",
         _ALL,
@@ -187,11 +190,19 @@ class Settings:
     dtype: str = setting("auto", _MODELS, "float32, bfloat16, float16, or auto for the fastest", values.dtype)
     kernels: str = setting("auto", _MODELS, "the kernel back end, such as reference, triton, avx2 or avx512")
     quantization: str | None = setting(
-        None, _MODELS, "int4, int8 or fp8, to quantize weights as they load", values.one_of("int4", "int8", "fp8")
+        None,
+        _MODELS,
+        "int4, int8 or fp8, to quantize weights as they load; a checkpoint that is quantized needs no flag",
+        values.quantization,
     )
-    kv_cache_dtype: str = setting("auto", "serve llm", "int8, to keep keys and values in 8 bits", values.one_of("auto"))
+    kv_cache_dtype: str = setting(
+        "auto",
+        "serve llm",
+        "int8 (vLLM's fp8 means the same) to keep keys and values in 8 bits, or auto for --dtype",
+        values.kv_cache_dtype,
+    )
     cache_dir: str | None = setting(
-        None, _MODELS, "where quantized weights and start-up results are kept (default: ~/.cache/foveal)"
+        None, _ALL, "where quantized weights and start-up results are kept (default: ~/.cache/foveal)"
     )
     gpu_memory_utilization: float = setting(0.9, _MODELS, "the share of a GPU to use", values.within(float, 0.01, 1))
     tensor_parallel_size: int = setting(

@@ -59,6 +59,27 @@ def dtype(text: str) -> str:
     return one_of("auto", "float32", "bfloat16", "float16")({"half": "float16", "float": "float32"}.get(text, text))
 
 
+def kv_cache_dtype(text: str) -> str:
+    """vLLM's names for an 8-bit cache all mean int8, which has the same size but for its scales."""
+    return "int8" if one_of("auto", "int8", "fp8", "fp8_e4m3", "fp8_e5m2")(text) != "auto" else "auto"
+
+
+# vLLM's names for the formats of quantized checkpoints, and for its kernels that run them.
+_CHECKPOINT_FORMATS = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "moe_wna16", "compressed-tensors", "compressed_tensors"),
+    *("gguf", "modelopt", "modelopt_fp4", "fbgemm_fp8"),
+)
+
+
+def quantization(text: str) -> str | None:
+    """A format's name asks for nothing, because a quantized checkpoint says how it is quantized."""
+    if text in (*_CHECKPOINT_FORMATS, "None"):
+        return None
+    if text not in ("int4", "int8", "fp8"):
+        raise argparse.ArgumentTypeError("must be int4, int8 or fp8 (a checkpoint that is quantized needs no flag)")
+    return text
+
+
 def context_length(text: str) -> int | None:
     """As in vLLM, 32k is 32,000, 32K is 32,768, and auto or -1 is as much as fits."""
     if text in ("auto", "-1"):

@@ -33,6 +33,7 @@ _INTERNAL = "it tunes a part of vLLM that Foveal does not have"
 _LOGGING = "--log-level decides what is logged"
 _ADAPTERS = "--lora-modules is all that adapters need"
 _THINKING = "the reasoning format is found from the chat template"
+_LAYOUT = "the checkpoint's files show its layout"
 _ENCODER_CACHE = "--encoder-cache-mb sizes the cache of embeddings"
 
 IGNORED: dict[str, IgnoredFlag] = {
@@ -58,14 +59,19 @@ IGNORED: dict[str, IgnoredFlag] = {
     **_options(_INTERNAL, "distributed_executor_backend", choices=("mp", "uni")),
     **_options("a request's own seed makes its answer repeat", "seed"),
     **_options("the family decides how its template reads a message", "chat_template_content_format"),
-    **_options("the checkpoint's files show its layout", "config_format", choices=("auto", "hf", "mistral")),
-    **_options("the checkpoint's files show its layout", "load_format", choices=("auto", "safetensors", "mistral")),
+    **_options(_LAYOUT, "config_format", choices=("auto", "hf", "mistral")),
+    **_options(_LAYOUT, "load_format", choices=("auto", "safetensors", "mistral", "gguf")),
     **_options("that is the default", "pipeline_parallel_size", "data_parallel_size", choices=("1",)),
     **_options("that is the default", "generation_config", choices=("auto",)),
     **_options("that is the default", "task", "runner", choices=("auto", "generate")),
     **_options("that is the default", "cpu_offload_gb", choices=("0",)),
 }
-_SHORT = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-dp": "--data-parallel-size"}
+_SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+}
 
 
 def as_flag(name: str) -> str:
