@@ -19,6 +19,7 @@ from foveal.kernels.cpu.packing import STRIP
 from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata, KVCache, Segments
 from foveal.kernels.reference import Forward
 from foveal.kernels.reference.deltanet import count_key_heads
+from foveal.kernels.reference.int8_kv import Int8KVCache, tensors_of
 
 DTYPES = (torch.float32, torch.bfloat16)
 _WHOLE_CONTEXT, _HORIZONS, _CAUSAL = range(3)  # `Mask` in attention.h.
@@ -154,28 +155,41 @@ class CpuKernels(LinearKernels):
         return head_dim + -head_dim % STRIP
 
     def allocate_kv(self, blocks: int, heads: int, head_dim: int) -> KVCache:
+        if self.kv_cache_dtype != "int8":
+            return self._allocate_unquantized_kv(blocks, heads, head_dim)
+        keys, values = torch.empty(2, heads, blocks, BLOCK_SIZE * self.kv_width(head_dim), dtype=torch.int8)
+        return Int8KVCache(keys, values, heads, scales=torch.empty(heads, blocks, 2 * BLOCK_SIZE, dtype=torch.float32))
+
+    def _allocate_unquantized_kv(self, blocks: int, heads: int, head_dim: int) -> KVCache:
         if head_dim % 2 and self.dtype is torch.bfloat16:
             raise ValueError(f"bfloat16 needs an even head size, not {head_dim}")
         keys, values = torch.empty(2, heads, blocks, BLOCK_SIZE * self.kv_width(head_dim), dtype=self.dtype)
         return KVCache(keys, values, heads)
 
     def view_kv(self, cache: KVCache, heads: int, head_dim: int) -> KVCache:
-        size = BLOCK_SIZE * self.kv_width(head_dim)
-        shape = heads, cache.keys.numel() // (heads * size), size
-        keys, values = (x.as_strided(shape, (size, heads * size, 1)) for x in (cache.keys, cache.values))
-        return KVCache(keys, values, heads)
+        blocks = cache.keys.numel() // (heads * BLOCK_SIZE * self.kv_width(head_dim))
+
+        def view(x: Tensor) -> Tensor:
+            size = x.numel() // (heads * blocks)
+            return x.as_strided((heads, blocks, size), (size, heads * size, 1))
+
+        if isinstance(cache, Int8KVCache):
+            if cache.scales.numel() % (heads * blocks * 2 * BLOCK_SIZE):
+                raise ValueError(f"The cache has no scales for heads of {head_dim}")
+            return Int8KVCache(view(cache.keys), view(cache.values), heads, scales=view(cache.scales))
+        return KVCache(view(cache.keys), view(cache.values), heads)
 
     def clear_block(self, cache: KVCache, block: int) -> None:
-        for tensor in (cache.keys, cache.values):
+        for tensor in tensors_of(cache):
             tensor[:, block].zero_()
 
     def copy_block(self, cache: KVCache, source: int, target: int) -> None:
-        for tensor in (cache.keys, cache.values):
+        for tensor in tensors_of(cache):
             tensor[:, target] = tensor[:, source]
 
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, metadata: AttentionMetadata) -> None:
         tokens, _, head_dim = k.shape
-        self._calls.call("write_kv", tokens, *self._cache(cache, head_dim, metadata), *self._rows(k), *self._rows(v))
+        self._call_on_cache("write_kv", tokens, cache, head_dim, metadata, *self._rows(k), *self._rows(v))
 
     def paged_attention(
         self,
@@ -192,7 +206,7 @@ class CpuKernels(LinearKernels):
     def varlen_attention(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
         """Copy the keys and values into a temporary paged cache, since the attention kernel reads only that layout."""
         metadata, blocks = _segment_metadata(segments.lengths)
-        cache = self.allocate_kv(blocks, k.shape[1], k.shape[2])
+        cache = self._allocate_unquantized_kv(blocks, k.shape[1], k.shape[2])
         self.write_kv(k, v, cache, metadata)
         out = self._calls.empty(self.dtype, *q.shape)
         step = self._rows_per_call(len(q), 2 * max(segments.lengths) * q.shape[1] * q.shape[2])
@@ -215,22 +229,25 @@ class CpuKernels(LinearKernels):
         window: int,
     ) -> Tensor:
         tokens, heads, head_dim = q.shape
-        self._calls.call(
-            "attention", tokens, *self._cache(cache, head_dim, metadata), out.data_ptr(), *self._rows(q), heads, mask,
-            window, double(scale),
+        self._call_on_cache(
+            "attention", tokens, cache, head_dim, metadata, out.data_ptr(), *self._rows(q), heads, mask, window,
+            double(scale),
         )  # fmt: skip
         return out
 
-    def _cache(self, cache: KVCache, head_dim: int, metadata: AttentionMetadata) -> tuple[int, ...]:
+    def _call_on_cache(
+        self, operation: str, rows: int, cache: KVCache, head_dim: int, metadata: AttentionMetadata, *arguments: int
+    ) -> None:
+        """Call an operation whose struct begins with a `Cache` and the metadata."""
+        scales = 0, 0
+        if isinstance(cache, Int8KVCache):
+            operation += "_int8"
+            scales = cache.scales.data_ptr(), cache.scales.shape[2]
         head_stride = cache.keys.stride(0) // cache.keys.shape[2]
-        return (
-            cache.keys.data_ptr(),
-            cache.values.data_ptr(),
-            cache.heads,
-            head_stride,
-            head_dim,
-            self._calls.metadata(metadata),
-        )
+        self._calls.call(
+            operation, rows, cache.keys.data_ptr(), cache.values.data_ptr(), cache.heads, head_stride, head_dim,
+            *scales, self._calls.metadata(metadata), *arguments,
+        )  # fmt: skip
 
 
 def _floats(x: Tensor, *shape: int) -> int:

@@ -3,6 +3,9 @@
 // The cache is [heads][blocks][block], or [blocks][heads][block] if layers of other shapes share its memory. Blocks are
 // laid out in the strips of product.h. A block of keys is one strip, with a column for each token. A block of values is
 // head_dim / 16 strips, each 16 tokens deep. So both the scores and the outputs are plain matrix products.
+//
+// An 8-bit cache has the same layout, and its codes are widened in registers. A key's scale multiplies its score, and a
+// value's scale multiplies its weight.
 #pragma once
 
 #include <vector>
@@ -27,19 +30,47 @@ struct AttentionMetadata {
 };
 
 template <class T>
+constexpr bool IS_INT8 = std::is_same_v<T, int8_t>;
+
+template <class T>
 struct Cache {
   T *keys, *values;
   Int heads, head_stride, head_dim;  // `head_stride` is in blocks. It is 1 for [blocks][heads][block].
+  // Only for int8. Each head's block has `scales_size` floats, which begin with its keys' and then its values' scales.
+  float* scales;
+  Int scales_size;
 
   Int padded_dim() const { return round_up(head_dim, STRIP); }
   Int block_size() const { return padded_dim() * BLOCK; }
   Int block_stride() const { return (head_stride == 1 ? heads : 1) * block_size(); }
   Int head_start(Int head) const { return head * head_stride * block_size(); }
+  float* key_scales(Int head, Int block) const {
+    return scales + (head * head_stride + block * (head_stride == 1 ? heads : 1)) * scales_size;
+  }
+  float* value_scales(Int head, Int block) const { return key_scales(head, block) + BLOCK; }
 };
 
-template <class T>
+// Round a head to 8 bits, and return its scale. `place(d)` is where element d goes. Its padding gets zeros.
+template <class T, class Place>
+INLINE float round_head(const T* x, Int head_dim, Place place) {
+  constexpr float MAX_CODE = 127;
+  Vec tops{};
+  for (Int d = 0; d < head_dim; d += LANES) {
+    Vec part = load(x + d, head_dim - d);
+    tops = max(tops, max(part, -part));
+  }
+  float scale = max(tops) / MAX_CODE, divisor = scale > 0 ? scale : 1;
+  for (Int d = 0; d < round_up(head_dim, STRIP); d += LANES) {
+    Bits codes = d < head_dim ? Bits(load(x + d, head_dim - d) / divisor + ROUNDER) : Bits{};
+    for (int i = 0; i < LANES; i++) *place(d + i) = int8_t(codes[i]);
+  }
+  return scale;
+}
+
+// T is the dtype of activations, and Stored that of the cache.
+template <class T, class Stored = T>
 struct WriteKV {
-  Cache<T> cache;
+  Cache<Stored> cache;
   const AttentionMetadata* metadata;
   const T* k;
   Int k_stride;
@@ -56,11 +87,23 @@ struct WriteKV {
   }
 
   INLINE void write(Int head, Int t) const {
-    constexpr Int PAIR = 1 + IS_BF16<T>;
     Int slot = metadata->slots[t], token = slot % BLOCK;
     if (slot < 0) return;
     Int block = cache.head_start(head) + slot / BLOCK * cache.block_stride();
     const T *key = k + t * k_stride + head * cache.head_dim, *value = v + t * v_stride + head * cache.head_dim;
+    if constexpr (IS_INT8<Stored>) {
+      int8_t *keys = cache.keys + block + token, *values = cache.values + block + token * STRIP;
+      cache.key_scales(head, slot / BLOCK)[token] =
+          round_head(key, cache.head_dim, [=](Int d) { return keys + d * STRIP; });
+      cache.value_scales(head, slot / BLOCK)[token] =
+          round_head(value, cache.head_dim, [=](Int d) { return values + d / STRIP * STRIP * BLOCK + d % STRIP; });
+    } else {
+      copy(block, token, key, value);
+    }
+  }
+
+  INLINE void copy(Int block, Int token, const T* key, const T* value) const {
+    constexpr Int PAIR = 1 + IS_BF16<T>;
     for (Int d = 0; d < cache.head_dim; d += PAIR)
       std::memcpy(cache.keys + block + strip_index<T>(d, token), key + d, PAIR * sizeof(T));
     for (Int d = 0; d < cache.padded_dim(); d += LANES) {
@@ -109,9 +152,12 @@ struct Softmax {
 // The keys that a query sees. HORIZONS is causal for a batch that has none.
 enum Mask { WHOLE_CONTEXT, HORIZONS, CAUSAL };
 
-template <class T>
+template <class T, class Stored = T>
 struct Attention {
-  Cache<T> cache;
+  // The dtype of the softmax's weights. With a value's scale in it, a weight would lose too much in bfloat16.
+  using Weight = std::conditional_t<IS_INT8<Stored>, float, T>;
+
+  Cache<Stored> cache;
   const AttentionMetadata* metadata;
   T* out;
   const T* q;
@@ -139,12 +185,14 @@ struct Attention {
     const int32_t* starts = metadata->query_starts + task.sequence;
     auto token = [&](Int r) { return starts[0] + (task.top + r) / group; };
     auto head = [&](Int r) { return task.head * group + (task.top + r) % group; };
-    alignas(64) T queries[task.rows * dim];
+    alignas(64) Weight queries[task.rows * dim];
     alignas(64) float sums[task.rows * dim];
     Int past[task.rows], seen[task.rows];
     Softmax softmax[task.rows];
     for (Int r = 0; r < task.rows; r++) {
-      std::copy_n(q + token(r) * q_stride + head(r) * head_dim, head_dim, queries + r * dim);
+      const T* query = q + token(r) * q_stride + head(r) * head_dim;
+      if constexpr (std::is_same_v<Weight, T>) std::copy_n(query, head_dim, queries + r * dim);
+      else std::transform(query, query + head_dim, queries + r * dim, [](T x) { return widen(x); });
       Int context = metadata->context_lengths[task.sequence], own = context - (starts[1] - token(r));
       if (mask == HORIZONS && metadata->horizons) seen[r] = metadata->horizons[token(r)];
       else seen[r] = mask == WHOLE_CONTEXT ? context : own + 1;
@@ -162,11 +210,12 @@ struct Attention {
 
   // Row r attends to the keys in [past[r], seen[r]). Neither bound decreases from one row to the next.
   void attend(
-      const Task task, float* sums, Softmax* softmax, const T* queries, const Int* past, const Int* seen) const {
+      const Task task, float* sums, Softmax* softmax, const Weight* queries, const Int* past, const Int* seen) const {
     const Int head_dim = cache.head_dim, dim = cache.padded_dim(), stride = cache.block_stride();
-    const T *keys = cache.keys + cache.head_start(task.head), *values = cache.values + cache.head_start(task.head);
+    const Int head_start = cache.head_start(task.head);
+    const Stored *keys = cache.keys + head_start, *values = cache.values + head_start;
     alignas(64) float scores[TILE_ROWS][CHUNK];
-    alignas(64) T weights[TILE_ROWS][CHUNK];
+    alignas(64) Weight weights[TILE_ROWS][CHUNK];
     for (Int start = past[0] / CHUNK * CHUNK; start < seen[task.rows - 1]; start += CHUNK) {
       const int32_t* blocks = metadata->tables + task.sequence * metadata->table_stride + start / BLOCK;
       auto key_strip = [=](Int strip, Int) { return keys + blocks[strip] * stride; };
@@ -174,20 +223,38 @@ struct Attention {
       for (Int top = 0; top < task.rows; top += TILE_ROWS) {
         Int height = std::min<Int>(TILE_ROWS, task.rows - top), width = std::min(CHUNK, seen[top + height - 1] - start);
         if (width <= 0) continue;
-        Product<T> score{scores[0], CHUNK, queries + top * dim, dim, head_dim, head_dim, false};
+        Product<Weight> score{scores[0], CHUNK, queries + top * dim, dim, head_dim, head_dim, false};
         // The first tile of rows reads the keys from main memory, so it prefetches the matching values as it goes.
         score.to_twin = values - keys;
         if (top == 0) multiply<Fetch::TWINS>(score, height, ceil_div(width, BLOCK), key_strip);
         else multiply(score, height, ceil_div(width, BLOCK), key_strip);
+        if constexpr (IS_INT8<Stored>)
+          scale_columns(scores, height, width, [&](Int b) { return cache.key_scales(task.head, blocks[b]); });
         for (Int r = 0; r < height; r++) {
           Int visible = std::clamp<Int>(seen[top + r] - start, 0, width), hidden = past[top + r] - start;
           if (hidden >= visible) visible = 0;
           else if (hidden > 0) std::fill_n(scores[r], hidden, -INFINITY);
           softmax[top + r].update(scores[r], weights[r], visible, width, scale * LOG2_E, sums + (top + r) * dim, dim);
         }
-        Product<T> mix{sums + top * dim, dim, weights[0], CHUNK, round_up(width, 1 + IS_BF16<T>), BLOCK, true};
+        if constexpr (IS_INT8<Stored>)
+          scale_columns(weights, height, width, [&](Int b) { return cache.value_scales(task.head, blocks[b]); });
+        Int depth = round_up(width, 1 + IS_BF16<Weight>);
+        Product<Weight> mix{sums + top * dim, dim, weights[0], CHUNK, depth, BLOCK, true};
         multiply<FETCH_VALUES>(mix, height, dim / STRIP, value_strip);
       }
+    }
+  }
+
+  // Multiply each column by its token's scale. Columns past `width` may get a stale NaN, and are never used.
+  template <class Scales>
+  static INLINE void scale_columns(float (*rows)[CHUNK], Int height, Int width, Scales scales_of_block) {
+    for (Int block = 0; block * BLOCK < width; block++) {
+      const float* scales = scales_of_block(block);
+      for (Int r = 0; r < height; r++)
+        for (Int i = 0; i < BLOCK; i += LANES) {
+          float* at = rows[r] + block * BLOCK + i;
+          store(at, load(at) * load(scales + i));
+        }
     }
   }
 };

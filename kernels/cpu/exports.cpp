@@ -29,7 +29,9 @@ extern "C" void run(const Call* calls, Int count, Int rows) {
   EXPORT(gated_delta_rule_##dtype, GatedDeltaRule<T>)              \
   EXPORT(norm_and_gate_##dtype, NormAndGate<T>)                    \
   EXPORT(write_kv_##dtype, WriteKV<T>)                             \
-  EXPORT(attention_##dtype, Attention<T>)
+  EXPORT(write_kv_int8_##dtype, WriteKV<T, int8_t>)                \
+  EXPORT(attention_##dtype, Attention<T>)                          \
+  EXPORT(attention_int8_##dtype, Attention<T, int8_t>)
 
 EXPORTS(float32, float)
 EXPORTS(bfloat16, BF16)

@@ -71,6 +71,17 @@ INLINE Vec load(const F16* from) {
 #endif
 }
 
+INLINE Vec load(const int8_t* from) {
+#if defined(__AVX512F__)
+  Ints codes = Ints(_mm512_maskz_cvtepi8_epi32(-1, read<__m128i>(from)));
+#elif defined(__AVX2__)
+  Ints codes = Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  Ints codes = {from[0], from[1], from[2], from[3]};
+#endif
+  return __builtin_convertvector(codes, Vec);
+}
+
 INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 INLINE void store(BF16* to, Vec x) {
 #if defined(__AVX512BF16__)

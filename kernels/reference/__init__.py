@@ -14,7 +14,8 @@ from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata, KVCache, Segmen
 from foveal.kernels.matrix import CompactMatrix, CompositeMatrix, Matrix
 from foveal.kernels.quantization.compact import CompactWeight
 from foveal.kernels.quantization.weight import QuantizedWeight, Weight
-from foveal.kernels.reference import deltanet
+from foveal.kernels.reference import deltanet, int8_kv
+from foveal.kernels.reference.int8_kv import Int8KVCache
 
 __all__ = ["ACTIVATIONS", "Forward", "Kernels", "Matrix", "Routing"]
 
@@ -60,7 +61,7 @@ class Kernels:
     quantization: str | None = None
     # Whether a product with a quantized weight takes its inputs as they are. Otherwise it may round them to 8 bits.
     exact_inputs = False
-    kv_cache_dtype = "auto"
+    kv_cache_dtype = "auto"  # Or "int8". It decides what `allocate_kv` makes.
     # Whether a weight that the checkpoint stores in 16 bits stays in 16 bits in memory, whatever the dtype.
     keeps_16_bits = False
 
@@ -254,31 +255,49 @@ class Kernels:
         """The elements that one head's key, or its value, takes in the cache, including any padding."""
         return head_dim
 
+    def kv_bytes(self, head_dim: int) -> int:
+        """The memory that one head's key, or its value, takes in the cache."""
+        width = self.kv_width(head_dim)
+        return width + int8_kv.SCALE_BYTES if self.kv_cache_dtype == "int8" else width * self.dtype.itemsize
+
     def allocate_kv(self, blocks: int, heads: int, head_dim: int) -> KVCache:
-        keys, values = torch.empty(2, blocks * BLOCK_SIZE, heads, head_dim, dtype=self.dtype, device=self.device)
+        slots = blocks * BLOCK_SIZE
+        is_int8 = self.kv_cache_dtype == "int8"
+        dtype = torch.int8 if is_int8 else self.dtype
+        keys, values = torch.empty(2, slots, heads, head_dim, dtype=dtype, device=self.device)
+        if is_int8:
+            return Int8KVCache(keys, values, heads, scales=keys.new_empty(slots, heads, 2, dtype=torch.float32))
         return KVCache(keys, values, heads)
 
     def view_kv(self, cache: KVCache, heads: int, head_dim: int) -> KVCache:
         """The memory of `cache`, for heads of another shape. In a view, each block is one range of that memory.
 
         So if a token of one view is n times as wide as another's, its block b is the other's n blocks from n * b on.
+        An 8-bit cache has scales only for heads whose `kv_width` is a multiple of the one that it was allocated with.
         """
-        return KVCache(cache.keys.view(-1, heads, head_dim), cache.values.view(-1, heads, head_dim), heads)
+        keys, values = (x.view(-1, heads, head_dim) for x in (cache.keys, cache.values))
+        if isinstance(cache, Int8KVCache):
+            return Int8KVCache(keys, values, heads, scales=cache.scales.view(len(keys), heads, -1, 2)[:, :, 0])
+        return KVCache(keys, values, heads)
 
     def clear_block(self, cache: KVCache, block: int) -> None:
-        for tensor in (cache.keys, cache.values):
+        for tensor in int8_kv.tensors_of(cache):
             tensor[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE].zero_()
 
     def copy_block(self, cache: KVCache, source: int, target: int) -> None:
-        for tensor in (cache.keys, cache.values):
+        for tensor in int8_kv.tensors_of(cache):
             blocks = tensor.unflatten(0, (-1, BLOCK_SIZE))
             blocks[target] = blocks[source]
 
     def write_kv(self, k: Tensor, v: Tensor, cache: KVCache, metadata: AttentionMetadata) -> None:
         """Store the batch's [tokens, kv_heads, head_dim] keys and values in their slots."""
         real = metadata.slots >= 0
-        cache.keys[metadata.slots[real]] = k[real]
-        cache.values[metadata.slots[real]] = v[real]
+        slots = metadata.slots[real]
+        if isinstance(cache, Int8KVCache):
+            int8_kv.write(cache, slots, k[real], v[real])
+        else:
+            cache.keys[slots] = k[real]
+            cache.values[slots] = v[real]
 
     def rotate_and_write(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, metadata: AttentionMetadata
@@ -321,7 +340,10 @@ class Kernels:
                 if not causal and metadata.run_starts is not None:
                     first = first.minimum(metadata.run_starts[start:end, None])
                 mask &= keys >= first
-            outputs.append(_attend(q[start:end], cache.keys[slots], cache.values[slots], scale, mask))
+            k, v = cache.keys[slots], cache.values[slots]
+            if isinstance(cache, Int8KVCache):
+                k, v = int8_kv.dequantize(k, v, cache.scales[slots], q.dtype)
+            outputs.append(_attend(q[start:end], k, v, scale, mask))
         return torch.cat(outputs)
 
     def varlen_attention(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:

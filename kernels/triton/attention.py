@@ -1,7 +1,8 @@
 """Attention kernels. Grids come from shapes alone, and each program finds its work from the lengths on the device.
 
 In the paged kernels a row is one head of one token, so that a group of heads shares each key that is loaded. A sequence
-of at most `short` queries is left to `split_attention` and `merge_splits`, and a longer one to `tiled_attention`.
+of at most `short` queries is left to `split_attention` and `merge_splits`, and a longer one to `tiled_attention`. One
+of more than `longest` is left to FlashAttention. `scales` are those of an 8-bit cache, or None.
 """
 
 import triton
@@ -17,7 +18,7 @@ _MIN_SPLIT_CHUNKS = tl.constexpr(2)
 # its alignment.
 _VARYING = (
     "query_starts", "context_lengths", "block_tables", "horizons", "run_starts", "table_stride", "bidirectional",
-    "window", "short", "sequences", "splits",
+    "window", "short", "longest", "sequences", "splits",
 )  # fmt: skip
 
 
@@ -54,11 +55,11 @@ def sequence_of_tile(
 
 @triton.jit(do_not_specialize=_VARYING)
 def tiled_attention(
-    out: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    out: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     query_starts: tl.tensor, context_lengths: tl.tensor, block_tables: tl.tensor, horizons: tl.tensor,
-    run_starts: tl.tensor, table_stride: int, bidirectional: int, window: int, scale: float, short: int, sequences: int,
-    QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    DIM: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
+    run_starts: tl.tensor, table_stride: int, bidirectional: int, window: int, scale: float, short: int, longest: int,
+    sequences: int, QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (tile of rows * KV head,). It runs backwards, so that the tiles with the most keys start first."""
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -69,7 +70,7 @@ def tiled_attention(
     length = tl.load(query_starts + sequence + 1) - start
     earlier = tl.load(context_lengths + sequence) - length
     first_row = (tile - sequence - start * GROUP // ROWS) * ROWS
-    if (length <= short) | (first_row >= length * GROUP):
+    if (length <= short) | (length > longest) | (first_row >= length * GROUP):
         return
     rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIM)[None, :]
     token, head = tl.minimum(rows // GROUP, length - 1), kv_head * GROUP + rows % GROUP
@@ -87,15 +88,17 @@ def tiled_attention(
 
     keys, values = keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM
     table = block_tables + sequence.to(tl.int64) * table_stride
+    if scales is not None:
+        scales += kv_head * SCALE_STRIDE
     WIDTH: tl.constexpr = KV_HEADS * HEAD_DIM
     state = attend_keys(
         initial_state(ROWS, DIM), q, keys, values, table, scale, inner, inner + size, 0, 0, None, None,
-        WIDTH, WIDTH, HEAD_DIM, CHUNK,
+        WIDTH, WIDTH, HEAD_DIM, CHUNK, scales, KV_HEADS * SCALE_STRIDE,
     )  # fmt: skip
     key_start, key_end = _key_range(token, earlier, horizons, run_starts, bidirectional, window)
     _, total, sums = attend_keys(
         state, q, keys, values, table, scale, low // CHUNK * CHUNK, high, inner, size, key_start, key_end,
-        WIDTH, WIDTH, HEAD_DIM, CHUNK,
+        WIDTH, WIDTH, HEAD_DIM, CHUNK, scales, KV_HEADS * SCALE_STRIDE,
     )  # fmt: skip
     out += ((index * KV_HEADS * GROUP + head) * HEAD_DIM)[:, None]
     tl.store(out + dims, sums * (1 / total)[:, None], (rows < length * GROUP)[:, None] & (dims < HEAD_DIM))
@@ -103,11 +106,11 @@ def tiled_attention(
 
 @triton.jit(do_not_specialize=_VARYING)
 def split_attention(
-    parts: tl.tensor, log_weights: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    parts: tl.tensor, log_weights: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
     query_starts: tl.tensor, context_lengths: tl.tensor, block_tables: tl.tensor, horizons: tl.tensor,
     run_starts: tl.tensor, table_stride: int, bidirectional: int, window: int, scale: float, short: int,
     QUERY_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    DIM: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: (tile of rows * KV head, sequence, split). Each split attends over its share of the keys in view.
 
@@ -134,11 +137,13 @@ def split_attention(
     share = tl.maximum((context - low - 1) // (splits * CHUNK) + 1, _MIN_SPLIT_CHUNKS) * CHUNK
     low += split * share
     key_start, key_end = _key_range(token, context - length, horizons, run_starts, bidirectional, window)
+    if scales is not None:
+        scales += kv_head * SCALE_STRIDE
     WIDTH: tl.constexpr = KV_HEADS * HEAD_DIM
     row_max, total, sums = attend_keys(
         initial_state(ROWS, DIM), q, keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM,
         block_tables + sequence * table_stride, scale, low, tl.minimum(low + share, context), 0, 0, key_start, key_end,
-        WIDTH, WIDTH, HEAD_DIM, CHUNK,
+        WIDTH, WIDTH, HEAD_DIM, CHUNK, scales, KV_HEADS * SCALE_STRIDE,
     )  # fmt: skip
 
     real = rows < length * GROUP
@@ -201,6 +206,6 @@ def varlen_attention(
     key_start = tl.full([ROWS], 0, tl.int32)
     _, total, sums = attend_keys(
         initial_state(ROWS, DIM), q, keys, values, None, scale, 0, length, 0, 0, key_start, key_start + length,
-        KEY_STRIDE, VALUE_STRIDE, HEAD_DIM, CHUNK,
+        KEY_STRIDE, VALUE_STRIDE, HEAD_DIM, CHUNK, None, 0,
     )  # fmt: skip
     tl.store(out + ((start + rows) * heads + head) * HEAD_DIM + dims, sums * (1 / total)[:, None], real)

@@ -57,6 +57,21 @@ def group_choices(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def choices_of_tile(
+    tile: int, groups: tl.tensor, counts: tl.tensor, tokens: int, EXPERTS: tl.constexpr, TILE_EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """A tile's expert, the choice in each of its rows, and which rows have one. A spare tile's expert is too high."""
+    every_expert = tl.arange(0, TILE_EXPERTS)
+    tile_counts = (tl.load(counts + every_expert, every_expert < EXPERTS, 0) + ROWS - 1) // ROWS
+    is_earlier = tl.cumsum(tile_counts, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    place = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    is_real = place < tl.load(counts + expert, expert < EXPERTS, 0)
+    return expert, tl.load(groups + expert * tokens + place, is_real, 0).to(tl.int64), is_real
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def grouped_gemm(
     out: tl.tensor, xs: tl.tensor, stack: tl.tensor, groups: tl.tensor, counts: tl.tensor, tokens: int,
@@ -71,15 +86,9 @@ def grouped_gemm(
     """
     COLUMN_TILES: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile = tl.program_id(0) // COLUMN_TILES
-    every_expert = tl.arange(0, TILE_EXPERTS)
-    tile_counts = (tl.load(counts + every_expert, every_expert < EXPERTS, 0) + ROWS - 1) // ROWS
-    is_earlier = tl.cumsum(tile_counts, 0) <= tile
-    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    expert, choice, is_real = choices_of_tile(tile, groups, counts, tokens, EXPERTS, TILE_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
-    place = (tile - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)) * ROWS + tl.arange(0, ROWS)
-    is_real = place < tl.load(counts + expert)
-    choice = tl.load(groups + expert * tokens + place, is_real, 0).to(tl.int64)
 
     column = tl.program_id(0) % COLUMN_TILES * COLUMNS + tl.arange(0, COLUMNS)
     depth = tl.arange(0, DEPTH)

@@ -7,6 +7,10 @@ of 8 to load 16 bytes at a time.
 import triton
 import triton.language as tl
 
+from foveal.kernels.reference import int8_kv
+
+MAX_CODE = tl.constexpr(int8_kv.MAX_CODE)
+
 
 @triton.jit
 def norm(
@@ -63,13 +67,14 @@ def activate(
 @triton.jit
 def sigmoid_gate(
     out: tl.tensor, xs: tl.tensor, gates: tl.tensor, X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, GATE_WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: (token, tile of columns)."""
+    """Grid: (token, tile of columns). GATE_WIDTH is WIDTH or 1."""
     token = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * TILE + tl.arange(0, TILE)
     x = tl.load(xs + token * X_STRIDE + at, at < WIDTH).to(tl.float32)
-    gate = tl.load(gates + token * GATE_STRIDE + at, at < WIDTH).to(tl.float32)
+    gates += token * GATE_STRIDE
+    gate = (tl.load(gates) if GATE_WIDTH == 1 else tl.load(gates + at, at < WIDTH)).to(tl.float32)
     tl.store(out + token * WIDTH + at, x * tl.sigmoid(gate), at < WIDTH)
 
 
@@ -117,3 +122,30 @@ def write_kv(
     kept = (at < WIDTH) & (slot >= 0)
     tl.store(keys + slot * WIDTH + at, tl.load(k + token * KEY_STRIDE + at, at < WIDTH), kept)
     tl.store(values + slot * WIDTH + at, tl.load(v + token * VALUE_STRIDE + at, at < WIDTH), kept)
+
+
+@triton.jit
+def _write_codes(codes: tl.tensor, scales: tl.tensor, xs: tl.tensor, kept: tl.tensor, in_head: tl.tensor) -> None:
+    x = tl.load(xs, kept & in_head, 0.0).to(tl.float32)
+    scale = tl.max(tl.abs(x), 1)[:, None] / MAX_CODE
+    tl.store(codes, tl.floor(x / tl.where(scale > 0, scale, 1.0) + 0.5).to(tl.int8), kept & in_head)
+    tl.store(scales, scale, kept)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def write_int8_kv(
+    keys: tl.tensor, values: tl.tensor, scales: tl.tensor, k: tl.tensor, v: tl.tensor, slots: tl.tensor,
+    KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: (token, tile of heads). SCALE_STRIDE is from one head's scales to the next's."""
+    token = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, TILE_WIDTH)[None, :]
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    slot = tl.load(slots + token)
+    kept = (head < HEADS) & (slot >= 0)
+    at = head * HEAD_DIM + dims
+    place = slot * HEADS * HEAD_DIM + at
+    scales += (slot * HEADS + head) * SCALE_STRIDE
+    _write_codes(keys + place, scales, k + token * KEY_STRIDE + at, kept, dims < HEAD_DIM)
+    _write_codes(values + place, scales + 1, v + token * VALUE_STRIDE + at, kept, dims < HEAD_DIM)

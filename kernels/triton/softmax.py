@@ -34,12 +34,13 @@ def attend_keys(
     state: tl.tuple, q: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor, scale: float,
     start: int, end: int, gap_start: int, gap: int, key_start: tl.tensor, key_end: tl.tensor,
     KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, CHUNK: tl.constexpr,
+    scales: tl.tensor, SCALE_STRIDE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Fold the keys from `start` to `end` into the softmax state, skipping `gap` keys at `gap_start`.
 
     All of those but `end` are multiples of CHUNK. Row r attends to the keys in [key_start[r], key_end[r]). If these are
     None, nothing is masked, and `end` must be a multiple of CHUNK too. Without a block `table`, the keys are
-    contiguous.
+    contiguous. With `scales`, keys and values are 8-bit codes, and each slot has a key's scale and then a value's.
     """
     row_max, total, sums = state
     scale *= LOG2_E
@@ -59,9 +60,18 @@ def attend_keys(
         if key_end is not None:
             wanted &= (offsets < end - first)[:, None]  # A NaN in an unwritten slot would survive a weight of zero.
         k, v = tl.load(keys + slots * KEY_STRIDE, wanted, 0.0), tl.load(values + slots * VALUE_STRIDE, wanted, 0.0)
+        if scales is not None:
+            own = scales + (tl.reshape(slots, (CHUNK,)) + offsets % BLOCK_SIZE) * SCALE_STRIDE
+            key_scales = tl.load(own, offsets < end - first, 0.0)
+            value_scales = tl.load(own + 1, offsets < end - first, 0.0)
+            k = k.to(q.dtype)  # This is exact, even in bfloat16.
+            # A value's scale goes into its weight, except in float16, where that product would underflow.
+            v = (v * value_scales[:, None] if q.dtype == tl.float16 else v).to(q.dtype)
 
         # "ieee" keeps float32 from being rounded to TF32. It changes nothing for 16-bit inputs.
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if scales is not None:
+            scores *= key_scales[None, :]
         if key_end is not None:
             visible = (offsets[None, :] >= (key_start - first)[:, None]) & (
                 offsets[None, :] < (key_end - first)[:, None]
@@ -72,5 +82,7 @@ def attend_keys(
         rescale = tl.exp2(row_max - new_max)
         row_max = new_max
         total = total * rescale + tl.sum(weights, 1)
+        if scales is not None and q.dtype != tl.float16:
+            weights *= value_scales[None, :]
         sums = tl.dot(weights.to(v.dtype), v, sums * rescale[:, None], input_precision="ieee")
     return row_max, total, sums

@@ -16,6 +16,8 @@ CONV_CHANNELS = 256
 # sums over the key dimension need no shared memory.
 STEP_COLUMNS = 8
 CHUNK_COLUMNS = 32
+# A product that dequantizes in registers. Its tiles of outputs are narrow, so that a layer has one for most SMs.
+QUANTIZED = {"ROWS": 16, "TILE": 32, "num_warps": 4, "num_stages": 4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,13 @@ def grouped(experts: int, element_size: int) -> dict[str, int]:
     """
     rows, depth, stages = (16, 32, 2) if element_size == 4 else (64, 64, 4)  # Float32 uses no matrix units.
     return {"TILE_EXPERTS": _padded(experts), "ROWS": rows, "COLUMNS": 64, "DEPTH": depth, "num_stages": stages}
+
+
+@cache
+def quantized_grouped(experts: int, element_size: int) -> dict[str, int]:
+    """As `grouped`, for experts that are dequantized in registers."""
+    sizes = grouped(experts, element_size)
+    return {"TILE_EXPERTS": sizes["TILE_EXPERTS"], "ROWS": sizes["ROWS"], "TILE": 64, "num_stages": 3}
 
 
 @cache

@@ -91,13 +91,33 @@ def test_long_causal_chunks_go_to_flash_attention(kernels, flash_calls):
     assert len(flash_calls) == 2
 
 
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_a_mixed_batchs_long_chunks_do_too(kernels, flash_calls, kv_cache_dtype):
+    kernels.kv_cache_dtype = kv_cache_dtype
+    queries = [1, 1, 256, 270, 40, 1, 300]
+    Sequences(kernels, (2, 1, 16), [700, 9, 256, 600, 50, 33, 310]).write().check(queries, window=600)
+    assert sorted(call[3].diff().tolist() for call in flash_calls) == [[256, 270], [300]]
+
+
+def test_no_call_copies_more_than_eight_slots_for_each_query(kernels):
+    from foveal.kernels.triton import flash
+
+    def runs(queries, contexts):
+        tables = [range(-(-context // BLOCK_SIZE)) for context in contexts]
+        return flash.long_chunks(AttentionMetadata.of(queries, contexts, tables, kernels.device), 0)
+
+    assert runs([256, 256, 256], [3000, 3000, 3000]) == [range(2), range(2, 3)]
+    # Triton tells its sequences by their lengths, so it keeps any that is no longer than one that it must keep.
+    assert runs([300, 256, 400], [9000, 256, 400]) == [range(2, 3)]
+
+
 @pytest.mark.parametrize(
     ("head_dim", "queries", "contexts", "runs", "window"),
     [
         pytest.param(16, [256], [256], None, 255, id="window"),
         pytest.param(16, [256], [256], [[(5, 90)]], 0, id="runs"),
-        pytest.param(16, [256, 1, 1], [256, 9, 9], None, 0, id="decodes"),
-        pytest.param(16, [256, 1], [256, 1100], None, 0, id="large copy"),
+        pytest.param(16, [255, 1, 1], [256, 9, 9], None, 0, id="short chunk"),
+        pytest.param(16, [256], [2100], None, 0, id="large copy"),
         pytest.param(12, [256], [256], None, 0, id="unaligned"),
     ],
 )
@@ -126,6 +146,11 @@ def test_linear_hides_its_padding(kernels, activation, inputs, outputs):
         exact = EXACT.pack(weight, shift), activation, None if added is None else EXACT.cast(added)
         assert_close(actual, EXACT.linear(EXACT.cast(x), *exact))
         assert actual.is_contiguous()
+
+
+def test_one_gate_may_serve_a_whole_row(kernels):
+    x, gate = normal(kernels, 3, 40), normal(kernels, 3, 9)[:, 8:]
+    assert_close(kernels.sigmoid_gate(x, gate), EXACT.cast(x) * EXACT.cast(gate).sigmoid())
 
 
 def test_a_kernel_is_never_given_a_tensor_that_it_would_misread(kernels):

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from dataclasses import fields, replace
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ import torch
 from foveal.kernels.layout import AttentionMetadata, Segments
 from foveal.kernels.reference import ACTIVATIONS, Matrix, Routing
 from support.needs import need
+from support.weight_formats import FORMATS, random_weight
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 # An A100 has 163 KB, but shares its tiles with sm_86 and sm_89.
@@ -84,6 +86,22 @@ def run_experts(kernels, tokens):
     kernels.experts(x, ids, weights, gate_up, down, "silu")
 
 
+@cache
+def packed(kernels, name):
+    """A matrix in this format, and a stack of it for each of the experts' products."""
+    weights = random_weight(name, 512, 512), random_weight(name, 512, 256)
+    return kernels.pack(weights[0], None), *(kernels.pack_stack(iter([weight] * 8), 8) for weight in weights)
+
+
+def run_quantized(kernels, name, tokens, with_experts):
+    matrix, gate_up, down = packed(kernels, name)
+    x = torch.empty(tokens, 512, dtype=kernels.dtype, device=META)
+    kernels.linear(x, matrix)
+    if with_experts:
+        ids = x.new_empty(tokens, 9, dtype=torch.int32)
+        kernels.experts(x, ids, ids.float(), gate_up, down, "silu")
+
+
 def run_deltanet(kernels, queries, offset):
     """In the shapes of Qwen3.5-4B. With an `offset`, the tables are wide and unaligned, as a graph's may be."""
     plain = AttentionMetadata.of(queries, queries, [range(length + 15 * offset) for length in queries], CPU)
@@ -107,15 +125,29 @@ def serve(kernels, queries, contexts, window=0):
     if kernels.dtype == torch.bfloat16:  # These kernels are slow to compile, and their models are served in bfloat16.
         run_deltanet(kernels, queries, int(window > 0))
         run_attention(kernels, (8, 1, 512), queries, contexts, window)  # Gemma 4's full-attention layers.
+        for name in ("q4_k", "nvfp4", "fp8 by row"):  # Between them, nearly every branch.
+            run_quantized(kernels, name, sum(queries), with_experts=name == "q4_k")
+        kernels.kv_cache_dtype = "int8"
+        run_attention(kernels, DECODERS[1], queries, contexts, window)
+        kernels.kv_cache_dtype = "auto"
     for head_dim in TOWER_HEADS:
         run_tower(kernels, head_dim, contexts)
 
 
-def compile_all(capability):
+def serve_quantized(kernels, queries, contexts, window=0):
+    for name in FORMATS if kernels.dtype == torch.bfloat16 else ["q4_k"]:
+        run_quantized(kernels, name, sum(queries), with_experts=True)
+    kernels.kv_cache_dtype = "int8"
+    for shape in [*DECODERS, (8, 1, 512)] if kernels.dtype == torch.bfloat16 else DECODERS[1:2]:
+        run_attention(kernels, shape, queries, contexts, window)
+
+
+def compile_all(capability, serve):
     import triton
     from triton.backends.compiler import GPUTarget
 
     import foveal.kernels.triton as package
+    from foveal.kernels.triton import libraries, quantized
     from foveal.kernels.triton.tiles import Gpu
 
     target, launch, compiled = GPUTarget("cuda", capability, 32), triton.JITFunction.run, {}
@@ -128,10 +160,13 @@ def compile_all(capability):
         compiled[kernel] = kernels.dtype_name
 
     triton.JITFunction.run, late = compile_only, 0
+    libraries.find_spec = lambda name: None  # gemlite cannot be imported without a GPU.
     for dtype in DTYPES:
         kernels = package.TritonKernels(META, dtype)
         kernels.gpu = Gpu(capability, processors=132)
         serve(kernels, *BATCHES[0])
+        x = torch.empty(1, 512, dtype=dtype, device=META)  # sm_80 has no use for this kernel, and yet compiles it.
+        quantized.round_to_float8[(1,)](x.byte(), x.float(), x, 512, 512)
         before = len(compiled)
         for batch in BATCHES:
             for window in (0, 1, 1024):
@@ -149,13 +184,26 @@ def describe(kernel, dtype):
     return {"name": kernel.name, "dtype": dtype, "instructions": instructions, **sizes}
 
 
-@pytest.fixture(scope="module", params=SHARED_MEMORY, ids="sm_{}".format)
-def built(request):
+def build(capability, workload):
     need(find_spec("triton"), "Triton")
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-P", __file__, str(request.param)], env=env, capture_output=True, text=True)
+    command = [sys.executable, "-P", __file__, str(capability), workload.__name__]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return SimpleNamespace(capability=request.param, **json.loads(done.stdout))
+    return SimpleNamespace(capability=capability, **json.loads(done.stdout))
+
+
+@pytest.fixture(scope="module", params=SHARED_MEMORY, ids="sm_{}".format)
+def built(request):
+    return build(request.param, serve)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", SHARED_MEMORY, ids="sm_{}".format)
+def test_every_quantized_format_and_8_bit_cache_compiles_once_within_shared_memory(capability):
+    built = build(capability, serve_quantized)
+    assert not [kernel for kernel in built.kernels if kernel["shared"] > SHARED_MEMORY[capability]]
+    assert built.late == 0
 
 
 def test_every_kernel_compiles_within_shared_memory(built):
@@ -178,4 +226,4 @@ def test_attention_and_experts_are_pipelined_16_bytes_at_a_time_on_the_matrix_un
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_all(int(sys.argv[1]))))
+    print(json.dumps(compile_all(int(sys.argv[1]), globals()[sys.argv[2]])))

@@ -8,6 +8,7 @@ import torch
 from foveal.kernels import cpu
 from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata
 from foveal.kernels.reference import Kernels
+from foveal.kernels.reference.int8_kv import tensors_of
 from support.needs import need
 
 CPU = torch.device("cpu")
@@ -65,9 +66,14 @@ class Sequences:
         free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))  # Block 0 pads the tables.
         self.tables = [[free.pop() for _ in range(count)] for count in counts]
         self.cache = kernels.allocate_kv(sum(counts) + 1, kv_heads, self.head_dim)
-        self.cache.keys.fill_(torch.nan)
-        self.cache.values.fill_(torch.nan)
+        for tensor in tensors_of(self.cache):
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 99)
         self.fused = [normal(kernels, context, self.heads + 2 * kv_heads, self.head_dim) for context in contexts]
+        if kernels.kv_cache_dtype == "int8":  # Numbers that such a cache holds exactly, so that the same bounds apply.
+            for x in self.fused:
+                codes = (torch.randn(len(x), 2 * kv_heads, self.head_dim) * 40).round().clamp(-127, 127)
+                codes[..., 1] = -127
+                x[:, self.heads :] = kernels.cast(codes / 2 ** torch.randint(5, 8, (len(x), 2 * kv_heads, 1)))
         self.two_way, self.horizons = runs is not None, [torch.arange(context) + 1 for context in contexts]
         self.whole_runs, self.run_starts = whole_runs, [torch.arange(context) for context in contexts]
         for horizons, run_starts, own in zip(self.horizons, self.run_starts, runs or (), strict=False):

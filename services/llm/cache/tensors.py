@@ -15,8 +15,22 @@ LayerCache = KVCache | RecurrentState | None
 
 def block_bytes(layout: CacheLayout, kernels: Kernels) -> int:
     """The memory that one block of the pool takes."""
-    numbers = sum(2 * heads * kernels.kv_width(head_dim) for heads, head_dim in layout.tensors)
-    return BLOCK_SIZE * numbers * kernels.dtype.itemsize
+    return BLOCK_SIZE * sum(2 * heads * kernels.kv_bytes(head_dim) for heads, head_dim in _shapes(layout, kernels))
+
+
+def _shapes(layout: CacheLayout, kernels: Kernels) -> list[tuple[int, int]]:
+    """The heads and head size with which each tensor is allocated.
+
+    With views, the size divides that of every layer in the tensor, so that an 8-bit cache has scales for all of them.
+    """
+    if not layout.has_views:
+        return list(layout.tensors)
+    shapes = []
+    for index, (heads, head_dim) in enumerate(layout.tensors):
+        layers = (x for x in layout.layers if isinstance(x, LayerPlacement) and x.tensor == index)
+        size = math.gcd(*(kernels.kv_width(layer.shape[1]) for layer in layers))
+        shapes.append((heads * kernels.kv_width(head_dim) // size, size))
+    return shapes
 
 
 def slot_bytes(layout: CacheLayout) -> int:
@@ -31,9 +45,10 @@ def allocate_tensors(layout: CacheLayout, kernels: Kernels, blocks: int) -> list
     released. Those reads are masked, but a NaN would survive a weight of zero. They therefore go to the null block,
     which comes after the pool's blocks and always holds zeros.
     """
-    tensors = [kernels.allocate_kv(blocks + layout.null_blocks, *shape) for shape in layout.tensors]
+    shapes = _shapes(layout, kernels)
+    tensors = [kernels.allocate_kv(blocks + layout.null_blocks, *shape) for shape in shapes]
     if layout.has_views:  # Views agree with each other on where a block is, but may not with a plain tensor.
-        tensors = [kernels.view_kv(tensor, *shape) for tensor, shape in zip(tensors, layout.tensors, strict=True)]
+        tensors = [kernels.view_kv(tensor, *shape) for tensor, shape in zip(tensors, shapes, strict=True)]
     if layout.null_blocks:
         for tensor in tensors:
             kernels.clear_block(tensor, blocks)
