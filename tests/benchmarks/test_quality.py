@@ -22,7 +22,7 @@ def test_int8_stays_near_float32_on_real_weights():
     assert int8.images.tokens > 300
     assert int8.texts.tokens == len(reference.logits[-1])
     assert 0 < int8.images.divergence < 0.005
-    assert int8.sizes.decoder.weights == 162_791_424  # All of the decoder's parameters but its norms.
+    assert int8.sizes.decoder.weights == 576 * (30 * (2 * 576 + 2 * 192 + 3 * 1536) + 2 * 49280)
     assert 8 < int8.sizes.matrices.bits < 9
     assert 8 < int8.sizes.tower.bits < 9
 

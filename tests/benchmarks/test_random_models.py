@@ -46,6 +46,19 @@ def test_the_dense_model_has_as_many_parameters_as_the_published_one():
     assert model.lm_head.weight is model.model.language_model.embed_tokens.weight
 
 
+def test_a_random_smolvlm_has_the_published_tiles_and_loads_in_transformers(tmp_path, smolvlm):
+    text = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    write_smolvlm(replace(SMOL, text=SMOL.text | text, vision=SMOL.vision | vision), tmp_path, smolvlm.folder)
+    inputs = transformers.AutoProcessor.from_pretrained(tmp_path)(new_picture(), "<image>", return_tensors="pt")
+    model, info = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert inputs["pixel_values"].shape == (1, 13, 3, 384, 384)
+    assert (inputs["input_ids"] == model.config.image_token_id).sum() == 13 * 81
+    work = work_of(Checkpoint(tmp_path), (1024, 768))
+    assert (work.tiles, work.tower.patches) == (13, 27**2)
+
+
 def test_a_random_model_is_served_and_answers_in_words(narrow):
     question = [{"type": "image_pil", "image_pil": new_picture().resize(SIZE)}, {"type": "text", "text": "Why?"}]
     with LLM(str(narrow.folder), max_model_len=256) as llm:

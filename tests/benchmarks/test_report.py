@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import targets
 from benchmarks.chart import draw
 from benchmarks.entrants import Setup
 from benchmarks.report import cell, report
@@ -32,6 +33,7 @@ def test_work_is_counted_from_the_config(work, smollm):
     assert work.tower.tile_flops == pytest.approx(213e9, rel=0.01)
     assert work.step_bytes == pytest.approx(270e6, rel=0.01)
     assert work.prompt_flops(1, 874) - 13 * work.tower.tile_flops == pytest.approx(186e9 + 26e9, rel=0.01)
+    assert work.token_bytes == 23040
     assert work_of(smollm, (1024, 768)) is None
 
 
@@ -46,6 +48,7 @@ def test_each_row_is_judged_against_its_own_best_unquantized_peer():
     assert judged(results) == {
         "Same image after other text": ("1.50x vLLM", True),
         "16 streams": ("1.88x llama.cpp", False),
+        "16 streams, against vLLM": ("2.14x vLLM", False),
         "int8: Same image after other text": ("0.50x llama.cpp Q8_0", False),
         "int8: 16 streams": ("1.00x llama.cpp Q8_0", True),
     }
@@ -57,6 +60,63 @@ def test_coming_near_a_limit_meets_a_target_too(work, gemm, memory, met):
     results = run(foveal=figures, vllm=figures, limits={"gemm": [gemm], "memory": [memory]})
     assert shares(results, work) == pytest.approx({"new_image": 600 / gemm, "one_stream": 26.9 / memory}, rel=0.01)
     assert [verdict.met for verdict in race_verdicts(results, work)] == [met, met]
+
+
+@pytest.mark.parametrize("bfloat16", [True, False])
+def test_the_target_against_llama_cpp_holds_only_on_a_cpu_with_bfloat16(monkeypatch, bfloat16):
+    monkeypatch.setattr(targets, "has_bfloat16", lambda: bfloat16)
+    results = run(foveal={"one_stream": [127]}, llama={"one_stream": [100]})
+    assert judged(results)["One stream, against llama.cpp"] == ("1.27x llama.cpp", False if bfloat16 else None)
+
+
+@pytest.mark.parametrize(("gemm", "met"), [(650, True), (680, False)])
+def test_against_openvino_a_new_image_must_come_nearer_to_the_floor(work, gemm, met):
+    results = run(
+        foveal={"new_image": [5], "image_tokens": [874]}, openvino={"new_image": [6]}, limits={"gemm": [gemm]}
+    )
+    verdicts = judged(results, work)
+    assert verdicts["New image, first token"][1] is True
+    assert verdicts["New image, first token, against OpenVINO"][1] is met
+
+
+def test_quantized_limits_count_real_bytes_and_the_8_bit_rate_except_in_attention(work):
+    figures = {"new_image": [5], "image_tokens": [874], "one_stream": [200], "step_weights": [0.08]}
+    results = run(foveal_int4=figures, limits={"gemm": [500], "int8_gemm": [1000], "memory": [32]})
+    attention = 13 * 12 * 4 * 768 * 1024**2 + 2 * 30 * 576 * 874**2
+    floor = (attention / 500 + (work.prompt_flops(1, 874) - attention) / 1000) / 1e9
+    assert shares(results, work, "foveal-int4") == pytest.approx({"new_image": floor / 5, "one_stream": 0.5})
+    assert "one_stream" not in shares(results, replace(work, has_experts=True), "foveal-int4")
+
+
+@pytest.mark.parametrize(("vnni", "memory"), [(True, 32), (False, 28)])
+def test_int4_is_judged_against_the_peers_in_4_bits(work, monkeypatch, vnni, memory):
+    monkeypatch.setattr(targets, "has_vnni", lambda: vnni)
+    speeds = {"one_stream": [25], "many_streams": [180], "new_image": [12], "ready_again": [3], "first_answer": [4]}
+    results = run(
+        foveal_int4=speeds | {"step_weights": [1], "weights": [1.5], "resident": [3.6], "kv_cache": [1]},
+        llama_q4={"one_stream": [20], "many_streams": [50], "new_image": [45], "ready_again": [3], "first_answer": [3]},
+        openvino_int4={"one_stream": [15], "many_streams": [80], "new_image": [18]},
+        llama={"many_streams": [900]},
+        limits={"memory": [memory]},
+    )
+    assert judged(results, work) == {
+        "int4: One stream, against the best peer in 4 bits": (
+            f"1.25x llama.cpp Q4_K_M; {25 / memory:.0%} of the limit",
+            memory == 28,
+        ),
+        "int4: 16 streams, against the best peer in 4 bits": ("2.25x OpenVINO int4", False),
+        "int4: New image, first token, against OpenVINO int4": ("1.50x OpenVINO int4", True),
+        "int4: New image, first token, against llama.cpp Q4_K_M": ("3.75x llama.cpp Q4_K_M", False if vnni else None),
+        "int4: Ready, from the second start on, against llama.cpp Q4_K_M": ("1.00x llama.cpp Q4_K_M", True),
+        "int4: That start, and a first token, against llama.cpp Q4_K_M": ("0.75x llama.cpp Q4_K_M", False),
+        "int4: Memory, less the KV cache": ("1.10 GB over 1.50 GB", True),
+    }
+
+
+@pytest.mark.parametrize(("token_bytes", "slot"), [(0, 4608), (23040, 4608), (196608, 1536)])
+def test_llama_cpps_kv_cache_is_cut_to_fit_for_a_large_model(token_bytes, slot):
+    command = Setup("m", Path(), [], Path(), Path(), 1, 60, token_bytes=token_bytes).entrant("llama-q4").command
+    assert command[command.index("-c") + 1] == str(16 * slot)
 
 
 @pytest.mark.parametrize(("slower", "peer_slower", "met"), [(1, 0.9, [True, False]), (1.1, 2, [False, True])])
