@@ -29,7 +29,8 @@ INLINE void rotate_group(Vec (&parts)[ROTATED_VECS]) {
       }
 }
 
-// A slice of one row. Each group of 16, 32 or 64 values has a scale, and the sum of its rounded inputs.
+// A slice of one row. Each group of 16, 32 or 64 values has a scale, and the sum of its rounded inputs. For weights
+// with super-groups, all the groups have the same scale.
 struct InputSlice {
   int8_t values[SLICE_COLUMNS];
   float scales[MOST_GROUPS], sums[MOST_GROUPS];
@@ -51,42 +52,53 @@ template <class T>
 struct Quantize {
   InputSlice* out;
   const T* x;
-  Int stride, width, group, rotated;
+  Int stride, width, group, rotated, one_scale;
 
   void operator()(Worker& worker, Int rows) const {
-    worker.each(rows, [this](Int r) { group == 16 ? row<16>(r) : group == 32 ? row<32>(r) : row<64>(r); });
+    worker.each(rows, [this](Int r) {
+      InputSlice* slice = out + r * ceil_div(width, SLICE_COLUMNS);
+      for (Int first = 0; first < width; first += SLICE_COLUMNS, slice++) {
+        Vec parts[SLICE_COLUMNS / LANES];
+        const Int count = gather(parts, x + r * stride + first, std::min(SLICE_COLUMNS, width - first));
+        if (group == 16) round<16>(*slice, parts, count);
+        if (group == 32) round<32>(*slice, parts, count);
+        if (group == 64) round<64>(*slice, parts, count);
+      }
+    });
   }
 
-  template <int GROUP>
-  void row(Int r) const {
-    const Quantize self = *this;  // The compiler knows that no store changes a local copy.
-    InputSlice* slices = out + r * ceil_div(width, SLICE_COLUMNS);
-    for (Int first = 0; first < self.width; first += ROTATED) {
+  // Widen, pad and rotate `columns` inputs. Returns the number of vectors.
+  INLINE Int gather(Vec* to, const T* from, Int columns) const {
+    for (Int first = 0; first < columns; first += ROTATED) {
       Vec parts[ROTATED_VECS];
 #pragma GCC unroll 16
-      for (Int i = 0; i < ROTATED_VECS; i++) {
-        Int at = first + i * LANES;
-        parts[i] = at < self.width ? load(self.x + r * self.stride + at, self.width - at) : Vec{};
-      }
-      if (self.rotated) rotate_group(parts);
-#pragma GCC unroll 4
-      for (Int at = 0; at < ROTATED; at += GROUP)
-        round<GROUP>(slices[first / SLICE_COLUMNS], first % SLICE_COLUMNS + at, parts + at / LANES);
+      for (Int i = 0, at = first; i < ROTATED_VECS; i++, at += LANES)
+        parts[i] = at < columns ? load(from + at, columns - at) : Vec{};
+      if (rotated) rotate_group(parts);
+      std::copy_n(parts, ROTATED_VECS, to + first / LANES);
     }
+    return ceil_div(columns, ROTATED) * ROTATED_VECS;
   }
 
   template <int GROUP>
-  static INLINE void round(InputSlice& slice, Int column, const Vec* parts) {
-    Vec largest = splat(1e-30f), total{};
-    for (int i = 0; i < GROUP / LANES; i++) largest = max(largest, max(parts[i], -parts[i]));
-    const float top = max(largest), scale = top * (1.f / 127), inverse = 127 / top;
-    for (int i = 0; i < GROUP / LANES; i++) {
-      Vec shifted = parts[i] * inverse + ROUNDER;
-      store_bytes(slice.values + column + i * LANES, Ints(shifted));
-      total += shifted - ROUNDER;
+  INLINE void round(InputSlice& slice, const Vec* parts, Int count) const {
+    constexpr int VECS = GROUP / LANES;
+    const Int together = one_scale ? count : VECS;
+    for (Int first = 0; first < count; first += together) {
+      Vec high = splat(1e-30f), low{};
+      for (Int i = first; i < first + together; i++) high = max(high, parts[i]), low = min(low, parts[i]);
+      const float top = max(max(high, -low)), scale = top * (1.f / 127), inverse = 127 / top;
+      for (Int g = first / VECS; g < (first + together) / VECS; g++) {
+        Vec total{};
+        for (Int i = g * VECS; i < (g + 1) * VECS; i++) {
+          const Vec shifted = parts[i] * inverse + ROUNDER;
+          store_bytes(slice.values + i * LANES, Ints(shifted));
+          total += shifted - ROUNDER;
+        }
+        slice.scales[g] = scale;
+        slice.sums[g] = sum(total) * scale;  // A NaN among the inputs reaches the product through this.
+      }
     }
-    slice.scales[column / GROUP] = scale;
-    slice.sums[column / GROUP] = sum(total) * scale;  // A NaN among the inputs reaches the product through this.
   }
 };
 

@@ -24,7 +24,7 @@ _MIXED_EXPERTS = (
     "The experts of one layer are quantized in different ways, which the compiled CPU kernels cannot stack. "
     "--kernels reference serves them. If they use act-order, so does --tensor-parallel-size 1."
 )
-_Rounded = dict[tuple[int, bool], Tensor]  # Inputs rounded to int8, by their group and whether they are rotated.
+_Rounded = dict[tuple[int, bool, bool], Tensor]  # Inputs rounded to int8, by the arguments of that rounding.
 
 
 class LinearKernels(Kernels):
@@ -133,7 +133,7 @@ class LinearKernels(Kernels):
         if not matrix.group or (self.exact_inputs and self.dtype is torch.float32 and not matrix.rotated):
             return "dequantized", x, self._rows(x)[1], depth, matrix.format.data_ptr()
         slices = -(-depth // SUPER_GROUP)
-        rounding = matrix.group, matrix.rotated
+        rounding = matrix.group, matrix.rotated, matrix.has_steps
         if rounding not in rounded:
             out = rounded[rounding] = calls.empty(torch.uint8, len(x), slices, _INPUT_SLICE_BYTES)
             calls.call(f"quantize{suffix}", tokens, *choices, out.data_ptr(), *self._rows(x), depth, *rounding)

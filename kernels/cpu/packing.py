@@ -13,8 +13,9 @@ from foveal.kernels.quantization.compact import planes
 from foveal.kernels.quantization.weight import SUPER_GROUP, QuantizedWeight, select_rows
 
 STRIP = 16  # Output features in a strip, the unit in which the kernels read a weight matrix.
-# The groups of inputs that integer_product.h has kernels for, by the bits of a code.
-KERNEL_GROUPS = {2: (16,), 3: (16,), 4: (16, 32), 5: (32, 64), 6: (16, 64), 7: (64,), 8: (16, 32, 64)}
+# The bits and groups that integer_product.h has kernels for: with any scales, and with steps (`Format::has_steps`).
+KERNELS = ((2, 16), (3, 16), (4, 32), (4, 16), (5, 32), (6, 16), (8, 32), (8, 16))
+STEP_KERNELS = ((2, 16), (3, 16), (4, 32), (5, 32), (5, 64), (6, 16), (6, 64), (7, 64), (8, 64))
 _UNIT = 32  # The inputs whose codes are packed together.
 _FLOAT8_GROUP = 128  # The most inputs that float_product.h multiplies at once.
 _FIELD_TYPES = (None, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32)
@@ -29,6 +30,7 @@ class QuantizedMatrix(Matrix):
     format: Tensor  # The struct Format of quantized.h, as int64.
     group: int  # The inputs that share a scale once they are rounded to int8, or 0 for FP8, which takes them unrounded.
     rotated: bool
+    has_steps: bool  # If so, a whole slice of the inputs shares one scale.
     order: Tensor | None  # int32 [columns], or [experts, columns] in a stack. See `QuantizedWeight.order`.
 
 
@@ -72,11 +74,14 @@ def pack_quantized(weight: QuantizedWeight, bias: Tensor | None) -> QuantizedMat
     kind = _FLOAT8 if weight.is_float8 else _LEVELS if weight.levels else _INTEGERS
     zero = (0 if isinstance(weight.zeros, Tensor) else weight.zeros) + (128 if weight.levels else 0)
     shift = (weight.group // group).bit_length() - 1
+    steps = _has_steps(weight) and weight.group == group
     sizes = columns, header_bytes, header_bytes + SUPER_GROUP * column_bytes, strip_bytes
     levels = (torch.tensor(weight.levels or [0] * 16) + 128).byte().view(torch.int64)
-    layout = torch.cat([torch.tensor([kind, weight.bits, group, shift, *sizes, zero, *fields]), levels])
+    layout = torch.cat([torch.tensor([kind, weight.bits, group, shift, steps, *sizes, zero, *fields]), levels])
     order = None if weight.order is None else weight.order.int()
-    return QuantizedMatrix(packed, bias, inputs, outputs, layout, group * (kind != _FLOAT8), weight.rotated, order)
+    return QuantizedMatrix(
+        packed, bias, inputs, outputs, layout, group * (kind != _FLOAT8), weight.rotated, steps, order
+    )
 
 
 def _for_kernels(weight: QuantizedWeight) -> tuple[QuantizedWeight, int]:
@@ -85,12 +90,21 @@ def _for_kernels(weight: QuantizedWeight) -> tuple[QuantizedWeight, int]:
     weight = weight.regrouped(SUPER_GROUP if is_one_group else gcd(weight.group, SUPER_GROUP))
     if weight.is_float8:
         return weight, min(weight.group, _FLOAT8_GROUP)
-    # Inputs that are not rotated have outliers, so fewer of them share a scale.
-    largest = min(weight.group, 64 if weight.rotated else 32)
-    for bits, groups in KERNEL_GROUPS.items():
-        if bits >= weight.bits and groups[0] <= largest:
-            return replace(weight, bits=bits), max(group for group in groups if group <= largest)
-    raise ValueError(f"No kernel takes groups of {weight.group}")
+    if _has_steps(weight):
+        return weight, weight.group
+    bits, group = next((bits, group) for bits, group in KERNELS if bits >= weight.bits and group <= weight.group)
+    return replace(weight, bits=bits), group
+
+
+def _has_steps(weight: QuantizedWeight) -> bool:
+    """Whether the scales are int8 multiples of a 16-bit number, and so are the offsets: mins, or one zero point."""
+    pairs = [(weight.scales, weight.super_scales), *([] if weight.mins is None else [(weight.mins, weight.super_mins)])]
+    return (
+        (weight.bits, weight.group) in STEP_KERNELS
+        and all(x.dtype is torch.int8 and whole is not None and whole.element_size() == 2 for x, whole in pairs)
+        and not (weight.is_float8 or isinstance(weight.zeros, Tensor))
+        and (weight.mins is None or not (weight.zeros or weight.levels or weight.bits == 8))
+    )
 
 
 def _fields(weight: QuantizedWeight) -> list[tuple[Tensor | None, int]]:

@@ -57,6 +57,11 @@ struct Field {
   enum Type : Int { ABSENT, INT8, UINT8, FLOAT8, FLOAT16, BFLOAT16, FLOAT32 } type;  // _FIELD_TYPES in packing.py.
   Int offset;
 
+  // A vector of a field that is FLOAT16 or BFLOAT16.
+  INLINE Vec load_16_bits(const Quantized* slice, Int i) const {
+    return type == FLOAT16 ? load((const F16*)(slice + offset) + i) : load((const BF16*)(slice + offset) + i);
+  }
+
   // Call `use(numbers)`, where `numbers(i)` is the vector that starts at the i-th number. An absent field is all ones.
   template <class Use>
   INLINE void visit(const Quantized* slice, Use use) const {
@@ -76,6 +81,7 @@ struct Field {
 // A weight is its code times `scales` plus `offsets`, at its group and its output.
 struct alignas(64) Factors {
   float scales[MOST_GROUPS][STRIP], offsets[MOST_GROUPS][STRIP];
+  float super_scales[STRIP];  // Set only for the integer product's steps, which `scales` then holds.
 };
 
 // See QuantizedWeight for what the fields mean.
@@ -84,6 +90,7 @@ struct Format {
   Int bits;
   Int group;  // The inputs in one of the kernels' groups. 2^group_shift of those share their stored scales.
   Int group_shift;
+  Int has_steps;  // Whether each scale is an int8 (its step) times one number for the slice, and each offset likewise.
   Int columns, header_bytes, slice_bytes, strip_bytes;
   Int zero;
   Field scales, zeros, mins, super_scales, super_mins;
@@ -93,7 +100,8 @@ struct Format {
   Int slices() const { return ceil_div(columns, SLICE_COLUMNS); }
 
   // `less` is subtracted from every zero point.
-  INLINE void read_factors(Factors& to, const Quantized* slice, Int groups, Int less = 0) const {
+  __attribute__((flatten, noinline)) void read_factors(Factors& to, const Quantized* slice, Int groups,
+                                                       Int less = 0) const {
     const Int shift = group_shift;
     Vec whole[STRIP_VECS];
     auto read_whole = [&](const Field& field) {

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from foveal.errors import StartupError
 from foveal.kernels import cpu
+from foveal.kernels.cpu.packing import KERNELS, STEP_KERNELS
 from foveal.kernels.quantization.hadamard import HADAMARD, WIDTH
 from foveal.kernels.quantization.weight import QuantizedWeight, select_columns
 from foveal.kernels.reference import Kernels
@@ -24,13 +25,13 @@ def kernels(request):
 
 
 def rounded(x, matrix):
-    """The inputs as the product with `matrix` sees them: rounded to int8 in groups, after any reordering or rotation."""
+    """The inputs as the product with `matrix` sees them: reordered or rotated, and rounded to int8 in groups."""
     if not matrix.group:
         return x.double()
     order = torch.arange(x.shape[1]) if matrix.order is None else matrix.order.long()
-    columns = F.pad(x.double()[:, order], (0, -len(order) % WIDTH))
+    columns = F.pad(x.double()[:, order], (0, -len(order) % 256))
     rotation = HADAMARD.double() / WIDTH**0.5 if matrix.rotated else torch.eye(WIDTH).double()
-    groups = (columns.view(-1, WIDTH) @ rotation).view(-1, matrix.group)
+    groups = (columns.view(-1, WIDTH) @ rotation).view(-1, 256 if matrix.has_steps else matrix.group)
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     columns = (((groups / scales).round() * scales).view(-1, WIDTH) @ rotation.T).view(len(x), -1)
     return columns if matrix.rotated else columns[:, order.argsort()]
@@ -82,15 +83,15 @@ def test_with_exact_inputs_the_product_is_that_of_the_dequantized_weight(library
 
 @pytest.mark.parametrize("rows", [1, 2, 6])
 def test_the_largest_products_do_not_overflow(kernels, rows):
-    for bits, groups in cpu.packing.KERNEL_GROUPS.items():
-        for group in groups:
-            codes = torch.tensor([[2**bits - 1], [0]], dtype=torch.uint8).expand(2, 64)
-            weight = QuantizedWeight(codes, bits, group, torch.ones(2, 64 // group), 1, rotated=group == 64)
-            # Either way, every input rounds to 127 or to -127.
-            x = torch.eye(64)[:1] if weight.rotated else torch.ones(1, 64)
-            x = x * torch.tensor([1, -1] * 3)[:rows, None]
-            actual = kernels.linear(kernels.cast(x), kernels.pack(weight, None))
-            torch.testing.assert_close(actual, kernels.cast(x @ weight.dequantize().T), rtol=1e-4, atol=0)
+    for bits, group, steps in [(*each, False) for each in KERNELS] + [(*each, True) for each in STEP_KERNELS]:
+        codes = torch.tensor([[2**bits - 1], [0]], dtype=torch.uint8).expand(2, 256)
+        scales = torch.full((2, 256 // group), -128, dtype=torch.int8)
+        weight = QuantizedWeight(codes, bits, group, scales, 1, super_scales=torch.ones(2, 1).half() if steps else None)
+        matrix = kernels.pack(weight, None)
+        assert (matrix.group, matrix.has_steps) == (group, steps)
+        x = torch.tensor([1.0, -1] * 3)[:rows, None].repeat(1, 256)  # Every input rounds to 127 or to -127.
+        expected = kernels.cast(x @ weight.dequantize().T)
+        torch.testing.assert_close(kernels.linear(kernels.cast(x), matrix), expected, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["plain", "outliers", "flat"])
@@ -133,19 +134,34 @@ def test_parts_of_different_formats_write_side_by_side(kernels):
     assert torch.equal(kernels.linear(x, kernels.pack_parts(weights, bias), "gelu", residual), expected)
 
 
+def random_experts(name):
+    """Five experts' two stacks of weights, and 21 tokens with their choices and shares."""
+    stacks = [[random_weight(name, *shape) for _ in range(5)] for shape in ((192, 128), (128, 96))]
+    return stacks, torch.randn(21, 128), torch.rand(21, 5).argsort()[:, :2].int().contiguous(), torch.rand(21, 2)
+
+
 @formats
-def test_quantized_experts_equal_their_dequantized_weights(kernels, name):
-    kernels.exact_inputs = True
-    reference = Kernels(torch.device("cpu"), torch.float32)
-    weights = [[random_weight(name, *shape) for _ in range(5)] for shape in ((192, 128), (128, 96))]
-    x, shares = kernels.cast(torch.randn(21, 128)), torch.rand(21, 2)
-    ids = torch.rand(21, 5).argsort()[:, :2].int().contiguous()
-    dense = (reference.pack_stack((values(each) for each in stack), 5) for stack in weights)
-    expected = reference.experts(x.float(), ids, shares, *dense, "silu").double()
-    for each in (reference, kernels):
-        stacks = (each.pack_stack(iter(stack), 5) for stack in weights)
-        actual = each.experts(each.cast(x), ids, shares, *stacks, "silu")
-        assert relative_error(actual, expected) < (2e-6 if each.dtype == torch.float32 else 0.02)
+def test_each_expert_multiplies_as_a_linear_layer_does(kernels, name):
+    stacks, x, ids, shares = random_experts(name)
+    x = kernels.cast(x)
+    each = torch.stack(
+        [
+            kernels.linear(kernels.gate(kernels.linear(x, kernels.pack(up, None)), "silu"), kernels.pack(down, None))
+            for up, down in zip(*stacks, strict=True)
+        ]
+    )
+    expected = (each[ids.long(), torch.arange(21)[:, None]].double() * shares[..., None]).sum(1)
+    actual = kernels.experts(x, ids, shares, *(kernels.pack_stack(iter(stack), 5) for stack in stacks), "silu")
+    torch.testing.assert_close(actual, kernels.cast(expected))
+
+
+@formats
+def test_the_references_quantized_experts_equal_their_dequantized_weights(name):
+    kernels = Kernels(torch.device("cpu"), torch.float32)
+    stacks, *routed = random_experts(name)
+    packed = (kernels.pack_stack(iter(stack), 5) for stack in stacks)
+    dense = (kernels.pack_stack(map(values, stack), 5) for stack in stacks)
+    torch.testing.assert_close(kernels.experts(*routed, *packed, "silu"), kernels.experts(*routed, *dense, "silu"))
 
 
 def test_experts_of_different_formats_are_refused(kernels):

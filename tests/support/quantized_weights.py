@@ -16,6 +16,8 @@ FORMATS = {
     "4 bits in groups of 96": (4, 96, F16, {"zeros"}),
     "4 bits in act-order": (4, 64, F16, {"zeros", "order"}),
     "4 bits with levels": (4, 32, F16, {"levels"}),
+    "4 bits with levels and super-groups": (4, 32, I8, {"levels", "super"}),
+    "5 bits with super-groups": (5, 32, I8, {"super", "mins"}),
     "4 bits with FP8 scales": (4, 16, F8, {"levels", "super"}),
     "5 bits": (5, 32, F16, {"mins"}),
     "5 bits in groups of 16": (5, 16, F16, set()),
@@ -43,7 +45,7 @@ def random_weight(name, outputs, inputs):
     scales, super_scales = factors()
     mins, super_mins = factors() if "mins" in extras else (None, None)
     codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
-    zeros = 0 if extras & {"float8", "levels"} else 2 ** (bits - 1)
+    zeros = 0 if extras & {"float8", "levels"} or extras >= {"mins", "super"} else 2 ** (bits - 1)
     if "zeros" in extras:
         zeros = torch.randint(2**bits, groups, dtype=torch.uint8)
     if "float8" in extras:
