@@ -16,8 +16,8 @@ import torch
 
 from foveal.errors import DeviceBroken
 from foveal.layers.tower import Tile, Tower
+from foveal.resources.heap import return_memory
 from foveal.resources.liveness import Progress, check_device
-from foveal.resources.memory import return_memory
 from foveal.services.encoder.cache.entries import pack_tile
 from foveal.services.encoder.fair_queue import FairQueue, Priority
 from foveal.telemetry.spans import span

@@ -18,7 +18,7 @@ from foveal.families import Family
 from foveal.kernels.choice import choose_kernels
 from foveal.kernels.reference import Kernels
 from foveal.layers.tower import Tile, Tower
-from foveal.layers.weight_cache import WeightCache
+from foveal.layers.weight_cache import WeightCache, model_code
 from foveal.layers.weights import Weights
 from foveal.media.decode import probe
 from foveal.media.header import needs_probe
@@ -36,7 +36,7 @@ from foveal.records import (
 )
 from foveal.resources.budget import device_memory
 from foveal.resources.cores import CoreShare, compute_thread
-from foveal.resources.memory import return_memory
+from foveal.resources.heap import return_memory
 from foveal.services.encoder.batcher import Batcher
 from foveal.services.encoder.cache import entries
 from foveal.services.encoder.cache.embedding_cache import EmbeddingCache
@@ -100,8 +100,8 @@ class Encoder:
         self.progress = JointProgress()
         self.batcher = None
         if self.tower:
-            profile = partial(profile_tower, self.tower, prompter, self.kernels, settings, self.tower_fingerprint)
-            self.limits = thread.submit(profile).result()
+            identity = digest(self.tower_fingerprint.encode(), model_code(family.package))
+            self.limits = thread.submit(profile_tower, self.tower, prompter, self.kernels, settings, identity).result()
             self.batcher = Batcher(self.tower, self.limits.batch_tokens, thread, self.kernels.device)
             self.progress.parts.add(self.batcher.progress)
             self.kernels.pace = partial(_pace, self.batcher, self._cores)

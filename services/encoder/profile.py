@@ -16,12 +16,10 @@ import torch
 
 from foveal.checkpoint.context import model_context
 from foveal.errors import StartupError
-from foveal.families import Family
 from foveal.families.prompter import Prompter
 from foveal.families.worst_case import worst_items
 from foveal.kernels.reference import Kernels
 from foveal.layers.tower import Tile, Tower
-from foveal.layers.weight_cache import model_code
 from foveal.records import Header, Media, Modality, digest
 from foveal.resources import startup_cache
 from foveal.resources.budget import memory_budget
@@ -64,9 +62,12 @@ class TowerLimits:
 
 
 def profile_tower(
-    tower: Tower, prompter: Prompter, kernels: Kernels, settings: Settings, tower_fingerprint: str
+    tower: Tower, prompter: Prompter, kernels: Kernels, settings: Settings, identity: bytes
 ) -> TowerLimits:
-    """Measure the tower's limits and warm it up. Must be called on the tower's thread."""
+    """Measure the tower's limits and warm it up. Must be called on the tower's thread.
+
+    `identity` is a hash of the tower's weights and code.
+    """
     on_cpu = kernels.device.type == "cpu"
     footprint = None if on_cpu else measure_footprint(prompter.checkpoint, kernels, settings)
     memory = memory_budget("encoder", prompter.checkpoint, kernels, settings, footprint)
@@ -77,7 +78,7 @@ def profile_tower(
     for item in worst_items(prompter, settings):
         measure = partial(_measure, tower, prompter, item.media, settings, warm_up=kernels.queued)
         if on_cpu and not kernels.queued and startup_cache.is_enabled():
-            key = _profile_key(prompter, kernels, settings, tower_fingerprint, item.media)
+            key = _profile_key(prompter, kernels, settings, identity, item.media)
             measure = partial(startup_cache.get, key, measure)
         per_token, per_byte, tile_tokens, tile_bytes = measure()
         tile = Tile(torch.empty(tile_bytes, dtype=torch.uint8, device="meta"), tile_tokens)
@@ -95,15 +96,13 @@ def profile_tower(
     return TowerLimits(batch_tokens, memory, costs)
 
 
-def _profile_key(
-    prompter: Prompter, kernels: Kernels, settings: Settings, tower_fingerprint: str, worst: Media
-) -> bytes:
+def _profile_key(prompter: Prompter, kernels: Kernels, settings: Settings, identity: bytes, worst: Media) -> bytes:
     checkpoint = prompter.checkpoint
-    model = checkpoint.fingerprint, tower_fingerprint, checkpoint.config
+    model = checkpoint.fingerprint, checkpoint.config
     arithmetic = kernels.packing, kernels.exact_inputs, torch.get_num_threads(), torch.__version__
     item = worst.modality, worst.header, prompter.plan_item(worst, settings.mm_processor_kwargs)
     inputs = ascii((model, arithmetic, item, settings.mm_processor_kwargs)).encode()
-    return digest(b"tower", inputs, model_code(Family.of(checkpoint).package), Path(__file__).read_bytes())
+    return digest(b"tower", inputs, identity, Path(__file__).read_bytes())
 
 
 @torch.inference_mode()

@@ -130,7 +130,7 @@ def test_no_tile_launches_a_kernel_that_the_warm_up_did_not(launches, monkeypatc
     assert footprint.costs.keys() == prompter.placeholders.keys()
     monkeypatch.setattr(profile, "measure_footprint", lambda *_: footprint)
     monkeypatch.setattr(profile, "memory_budget", lambda *_: footprint.activations)
-    limits = profile.profile_tower(tower, prompter, kernels, settings, "")
+    limits = profile.profile_tower(tower, prompter, kernels, settings, b"")
     assert limits.batch_tokens == 64
     warmed = set(launches)
     launches.clear()

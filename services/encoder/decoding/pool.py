@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from foveal.media.interrupt import Interrupted, interruptible, interruption_point
 from foveal.resources.cores import use_threads
+from foveal.resources.heap import return_memory
 from foveal.resources.liveness import Progress
-from foveal.resources.memory import return_memory
 from foveal.services.encoder.decoding.costs import DecodeCost
 from foveal.services.encoder.fair_queue import FairSemaphore, Priority
 from foveal.settings import MIB

@@ -11,7 +11,7 @@ from foveal.layers.decoder import Decoder
 from foveal.layers.shard import Shard, Share
 from foveal.layers.weight_cache import WeightCache
 from foveal.layers.weights import Weights
-from foveal.resources.memory import return_memory
+from foveal.resources.heap import return_memory
 from foveal.services.llm.execution.lora import load_adapter
 from foveal.settings import Settings
 

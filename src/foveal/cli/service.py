@@ -36,8 +36,8 @@ def run(name: str, settings: Settings) -> None:
     )
     has_weights = name in ("encoder", "llm")
     # Only a model without a family runs transformers' modules. The others start sooner if it does not see torch.
-    runs_modules = has_weights and not import_module("foveal.families").Family.of(checkpoint).is_native
-    if name != "renderer" and not runs_modules and _needs_transformers(name, checkpoint):
+    is_missed = name != "renderer" and _needs_transformers(name, checkpoint)
+    if is_missed and (not has_weights or import_module("foveal.families").Family.of(checkpoint).is_native):
         import_transformers_without_torch()
     service = import_module(f"foveal.services.{name}.service")
     gc.freeze()

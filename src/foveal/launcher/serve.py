@@ -67,9 +67,9 @@ def _find(settings: Settings) -> Checkpoint:
 
 
 def _is_on_disk(settings: Settings) -> bool:
-    """Whether the model is a folder, or has weights in the hub's cache."""
-    if Path(settings.model).is_dir():
-        return True
+    """Whether the model is a folder, or has weights in the hub's cache. GGUF files need a base model's."""
+    if (folder := Path(settings.model)).is_dir():
+        return not any(folder.glob("*.gguf"))
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError, OSError):  # `Checkpoint.find` explains a name that is no hub id.

@@ -10,6 +10,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pickle import PicklingError
 from typing import TypeVar
 
@@ -26,6 +27,7 @@ T = TypeVar("T")
 _FORMAT = 1
 
 
+@cache  # The code that a process runs does not change with its files.
 def model_code(package: str) -> bytes:
     """A hash of the code that loads and runs a model of this family, which may be a plugin's."""
     return code_fingerprint("foveal.checkpoint", "foveal.kernels.matrix", "foveal.layers", "foveal.families", package)
@@ -45,7 +47,7 @@ class WeightCache:
         weights = folder.path / "weights"
         self._folder = weights / f"{role}-{digest(model.encode()).hex()[:16]}" / self._version.hex()[:16]
         self._requests = Counter[str]()
-        self.hits = self.misses = 0
+        self._has_missed = False
 
         mark_used(self._folder.parent)
         remove_unused(weights.glob("*"))
@@ -81,13 +83,12 @@ class WeightCache:
         except OSError:
             pass
         else:
-            self.hits += 1
             loaded.update(names)
             return value
 
-        if not self.misses:
+        if not self._has_missed:
             log.info("Quantizing weights, which later starts will find in %s", self._folder.parent)
-        self.misses += 1
+        self._has_missed = True
         before = set(loaded)
         value = make()
         try:

@@ -28,7 +28,7 @@ from foveal.records import (
     RenderResponse,
 )
 from foveal.resources.cores import use_threads
-from foveal.resources.memory import return_memory
+from foveal.resources.heap import return_memory
 from foveal.services.encoder.encoder import Encoder
 from foveal.services.gateway.inputs.fetch import Fetcher
 from foveal.services.gateway.pipeline import Pipeline

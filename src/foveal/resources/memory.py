@@ -1,18 +1,11 @@
-"""Measuring the memory that a computation takes, and giving back what is free."""
+"""Measuring the memory that a computation takes."""
 
-import ctypes
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-
-
-def return_memory() -> None:
-    """Return freed heap memory to the OS. glibc would keep hundreds of megabytes after a load or a large image."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class PeakMemory(TorchFunctionMode):

@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 
 from foveal.errors import DeviceBroken, FovealError, Overloaded, StartupError, Unavailable, WrongModel
 from foveal.launcher.heartbeat import beat
+from foveal.resources.heap import return_memory
 from foveal.resources.ports import address
 from foveal.rpc import status
 from foveal.rpc.health import Health
@@ -189,6 +190,7 @@ class GrpcServer:
         gc.collect()
         # Otherwise each full collection would scan every imported object, and pause every stream meanwhile.
         gc.freeze()
+        return_memory()  # Parsing a tokenizer leaves tens of megabytes free.
         loop = asyncio.get_running_loop()
         terminated = asyncio.Event()
         interrupted = asyncio.Event()

@@ -5,6 +5,7 @@
 {{- $port := get $ports $role -}}
 HOME: /tmp {{/* For Triton's cache, since the image is read-only. */}}
 FOVEAL_HOST: 0.0.0.0
+FOVEAL_CACHE_DIR: /tmp/foveal {{/* Its files are mapped, so not on a volume that several nodes write. */}}
 FOVEAL_HEALTH_PORT: {{ $port.health }}
 FOVEAL_SHUTDOWN_TIMEOUT: {{ $values.shutdownTimeout }}
 {{- with $values.secrets.hfToken }}
