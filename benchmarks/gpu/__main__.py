@@ -19,7 +19,7 @@ from benchmarks.gpu.rows import REHEARSAL, ROWS, Figure, Load, Subject
 from benchmarks.gpu.suites import start_suites
 from benchmarks.gpu.worker import Failure, Worker
 
-_TEST_SECONDS, _ROW_SECONDS, _ALL_SECONDS = 200, 130, 450  # The last leaves time to start and end within 8 minutes.
+_TEST_SECONDS, _ROW_SECONDS, _ALL_SECONDS = 200, 130, 540  # The last leaves time to start and end within 10 minutes.
 
 
 def check(load: Load, device: str, folder: Path, tests: bool) -> bool:
@@ -37,7 +37,9 @@ def check(load: Load, device: str, folder: Path, tests: bool) -> bool:
                 print(f"{subject.model.name} was not written: {failure}", flush=True)
         tested = {suite.name: suite.finish(start + _TEST_SECONDS) for suite in suites}
 
-        jobs = [(row, subject) for subject in subjects for row in ROWS if subject.make in row.models]
+        jobs = [
+            (row, subject) for subject in subjects for row in ROWS if subject.make in row.models and not row.missing
+        ]
         for row, subject in sorted(jobs, key=lambda job: job[0].is_slow):
             found: Sequence[Figure | str]
             try:
@@ -52,7 +54,8 @@ def check(load: Load, device: str, folder: Path, tests: bool) -> bool:
     print(f"\n{report.table(device, outcomes)}\n")
     for name, (passed, summary) in tested.items():
         print(f"{name}: {'pass' if passed else 'FAIL'} ({summary})")
-    return all(passed for passed, _ in tested.values()) and all(report.passes(row, outcomes) for row in ROWS)
+    measured = all(report.passes(row, outcomes) for row in ROWS if not row.missing)
+    return measured and all(passed for passed, _ in tested.values())
 
 
 def main() -> None:

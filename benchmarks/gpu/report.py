@@ -22,7 +22,11 @@ def cells(row: Row, model: str, outcome: Figure | str) -> list[str]:
 def table(device: str, outcomes: Outcomes) -> str:
     lines = [[f"On {device}", "Worst case", "Measured limit", "Result", "Target", "Verdict"], ["---"] * 6]
     for row in ROWS:
+        target = f"{row.target:g}x {row.limit}"
+        if row.missing:
+            lines.append([row.label, "", "", f"needs {', '.join(row.missing)}: install Foveal", target, "skipped"])
+            continue
         worst = min(outcomes[row], key=lambda pair: pair[1].share if isinstance(pair[1], Figure) else -1)
         verdict = "pass" if passes(row, outcomes) else "miss"
-        lines.append([row.label, *cells(row, *worst), f"{row.target:g}x {row.limit}", verdict])
+        lines.append([row.label, *cells(row, *worst), target, verdict])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,11 +1,15 @@
 """The table's rows. Each measures Foveal on one model, and the limit that it is held against."""
 
+import asyncio
+import gc
 import logging
 import random
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -20,7 +24,10 @@ from foveal.checkpoint import Checkpoint
 from foveal.families import Family
 from foveal.kernels.choice import choose_kernels
 from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata, KVCache, Segments
-from foveal.kernels.reference import Kernels, Routing
+from foveal.kernels.quantization.rounding import to_float8, to_integers
+from foveal.kernels.quantization.weight import QuantizedWeight, Weight
+from foveal.kernels.reference import Kernels, Matrix, Routing
+from foveal.kernels.reference.int8_kv import tensors_of
 from foveal.layers.tower import Content, Tile
 from foveal.layers.weights import Weights
 from foveal.records import GenerateRequest, Header, Media, Modality, Prompt, Sampling
@@ -44,6 +51,12 @@ class Load:
 
 
 _DELTANET_MODEL = "Qwen3.5-4B"
+_FORMATS: dict[str, Callable[[Tensor], QuantizedWeight]] = {
+    "int4": partial(to_integers, bits=4, group=128),
+    "int8": partial(to_integers, bits=8, group=128),
+    "fp8": to_float8,
+}
+_ARRIVALS_FOR_EACH_STREAM = 4
 REHEARSAL = Load("tiny", "cpu", "float32", 3, 64, 8, 4, 128, 64, 1, (32, 1, 2, 32))
 
 
@@ -81,10 +94,11 @@ class Figure:
 
 
 @torch.inference_mode()
-def decode_attention(subject: Subject) -> Iterator[Figure]:
+def decode_attention(subject: Subject, kv_cache_dtype: str = "auto") -> Iterator[Figure]:
     load, kernels = subject.load, subject.kernels()
+    kernels.kv_cache_dtype = kv_cache_dtype
     attend, kv, _ = _paged(subject.model, kernels, load.streams, 1, load.context)
-    rate = (kv.keys.nbytes + kv.values.nbytes) / kernel_seconds(attend, kernels.device)
+    rate = sum(tensor.nbytes for tensor in tensors_of(kv)) / kernel_seconds(attend, kernels.device)
     yield Figure("", copy_bandwidth(load.matrix_side, kernels.device) / 1e9, rate / 1e9)
 
 
@@ -132,20 +146,38 @@ def deltanet_prefill(subject: Subject) -> Iterator[Figure]:
 
 
 @torch.inference_mode()
-def decode_experts(subject: Subject) -> Iterator[Figure]:
+def decode_experts(subject: Subject, formats: tuple[str, ...] = ("",)) -> Iterator[Figure]:
     """One layer of Qwen3-30B-A3B's experts. The rate counts only the weights of those that are chosen."""
     load, kernels = subject.load, subject.kernels()
     count, top_k, hidden, width = (128, 8, 2048, 768) if load.scale == "full" else (8, 2, 32, 16)
-    gate_up, down = (
-        kernels.pack_stack((_normal(kernels, outputs, inputs) * inputs**-0.5 for _ in range(count)), count)
-        for outputs, inputs in ((2 * width, hidden), (hidden, width))
-    )
     routing = Routing(torch.ones(count, device=kernels.device), top_k, renormalize=True)
     ids, weights = kernels.route(_normal(kernels, load.streams, count), routing)
-    run = partial(kernels.experts, _normal(kernels, load.streams, hidden), ids, weights, gate_up, down, "silu")
-    chosen_bytes = len(ids.unique()) * (gate_up.weight[0].nbytes + down.weight[0].nbytes)
-    rate = chosen_bytes / kernel_seconds(run, kernels.device)
-    yield Figure("", copy_bandwidth(load.matrix_side, kernels.device) / 1e9, rate / 1e9, "Qwen3-30B-A3B")
+    x, limit = _normal(kernels, load.streams, hidden), copy_bandwidth(load.matrix_side, kernels.device)
+    for name in formats:
+        pair = _weight(kernels, name, 2 * width, hidden), _weight(kernels, name, hidden, width)
+        gate_up, down = (kernels.pack_stack(iter([weight] * count), count) for weight in pair)
+        seconds = kernel_seconds(partial(kernels.experts, x, ids, weights, gate_up, down, "silu"), kernels.device)
+        yield Figure(name, limit / 1e9, len(ids.unique()) * sum(map(_bytes, pair)) / seconds / 1e9, "Qwen3-30B-A3B")
+
+
+@torch.inference_mode()
+def quantized_decode(subject: Subject) -> Iterator[Figure]:
+    load, kernels = subject.load, subject.kernels()
+    limit = copy_bandwidth(load.matrix_side, kernels.device)
+    for name in _FORMATS:
+        weights, matrices, _ = _quantized_mlp(subject.model, kernels, name)
+        for tokens in (1, 16):
+            rate = sum(map(_bytes, weights)) / _product_seconds(kernels, matrices, tokens)
+            yield Figure(f"{name}, batch of {tokens}", limit / 1e9, rate / 1e9)
+
+
+@torch.inference_mode()
+def quantized_prefill(subject: Subject) -> Iterator[Figure]:
+    tokens, kernels = subject.load.pass_tokens, subject.kernels()
+    for name in _FORMATS:
+        _, matrices, dense = _quantized_mlp(subject.model, kernels, name)
+        teraflops = 2 * tokens * sum(matrix.inputs * matrix.outputs for matrix in dense) / 1e12
+        yield Figure(name, *(teraflops / _product_seconds(kernels, each, tokens) for each in (dense, matrices)))
 
 
 def one_stream(subject: Subject) -> Iterator[Figure]:
@@ -169,6 +201,32 @@ def many_streams(subject: Subject) -> Iterator[Figure]:
         assert whole.numel() == prompts.numel() + tokens
 
     yield Figure("", tokens / wall_seconds(generate, device, warm_ups=1, tries=1), tokens / ours)
+
+
+def steady_arrivals(subject: Subject) -> Iterator[Figure]:
+    """The limit is the same work with no services: the tower's passes, and then the engine on a burst of prompts."""
+    from benchmarks.gpu import serving
+
+    load, model = subject.load, subject.model
+    _engine.cache_clear()
+    (alone,) = tower(subject)
+    gc.collect()
+    torch.cuda.empty_cache()
+    seconds = [model.tile_flops / (alone.result * 1e12)]  # For each request.
+
+    def time_a_burst(engine: Engine) -> None:
+        burst = partial(_generate, engine, load.streams, replace(load, prompt=1 + model.tile_tokens + load.prompt))
+        seconds.append(wall_seconds(burst, engine.kernels.device, warm_ups=0, tries=1) / load.streams)
+
+    stream = serving.image_requests(subject.checkpoint, model.tile_side, load.prompt, load.answer)
+    requests = list(islice(stream, _ARRIVALS_FOR_EACH_STREAM * load.streams))
+    settings = Settings(
+        "", device=load.device, dtype=load.dtype, kv_cache_mb=2 * load.kv_cache_mb, max_num_seqs=load.streams,
+        mm_processor_kwargs={"max_pixels": model.tile_side**2}, limit_mm_per_prompt={"image": 1, "video": 0},
+        cache_dir=str(subject.root / "cache"), one_process=True,
+    )  # fmt: skip
+    rate = asyncio.run(serving.serve(subject.checkpoint, settings, requests, time_a_burst))
+    yield Figure("", 1 / sum(seconds), rate)
 
 
 @torch.inference_mode()
@@ -195,10 +253,15 @@ class Row:
     limit: str
     target: float  # The target, as a multiple of the limit.
     models: tuple[Callable[[Scale], Model], ...] = (qwen, smolvlm)
+    needs: tuple[str, ...] = ()  # Modules that a bare PyTorch image lacks. Without them the row is skipped.
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.needs if not find_spec(name)]
 
     @property
     def is_slow(self) -> bool:
-        return self.measure in (one_stream, many_streams)
+        return self.measure in (one_stream, many_streams, steady_arrivals)
 
     def figures(self, subject: Subject) -> list[Figure]:
         logging.getLogger("foveal").setLevel(logging.ERROR)  # Its advice on flags does not apply here.
@@ -214,11 +277,63 @@ ROWS = (
     Row("Gated DeltaNet decode", deltanet_decode, "GB/s", "copy bandwidth", 0.7, (qwen,)),
     Row("Gated DeltaNet prefill", deltanet_prefill, "tokens/s", "its input projection", 0.5, (qwen,)),
     Row("Experts, one step of 64 sequences", decode_experts, "GB/s", "copy bandwidth", 0.7, (qwen,)),
+    Row(
+        "Decode attention, 8-bit KV cache",
+        partial(decode_attention, kv_cache_dtype="int8"),
+        "GB/s",
+        "copy bandwidth",
+        0.7,
+    ),
+    Row("Quantized products, decode", quantized_decode, "GB/s", "copy bandwidth", 0.6, (qwen,)),
+    Row("Quantized products, prefill", quantized_prefill, "TFLOP/s", "the same in bf16", 0.8, (qwen,)),
+    Row("Quantized experts", partial(decode_experts, formats=("int4", "fp8")), "GB/s", "copy bandwidth", 0.5, (qwen,)),
+    Row(
+        "Steady arrivals of images",
+        steady_arrivals,
+        "requests/s",
+        "the tower and a burst alone",
+        0.75,
+        (qwen,),
+        ("av", "cachetools", "llguidance", "pillow_heif"),
+    ),
 )
 
 
 def _normal(kernels: Kernels, *shape: int) -> Tensor:
     return torch.randn(shape, device=kernels.device, dtype=kernels.dtype)
+
+
+def _weight(kernels: Kernels, name: str, outputs: int, inputs: int) -> Weight:
+    """A random weight in one of `_FORMATS`, or with no name a dense one."""
+    weight = _normal(kernels, outputs, inputs) * inputs**-0.5
+    return _FORMATS[name](weight) if name else weight
+
+
+def _bytes(weight: Weight) -> int:
+    if isinstance(weight, Tensor):
+        return weight.nbytes
+    return weight.codes.numel() * weight.bits // 8 + weight.scales.nbytes
+
+
+def _quantized_mlp(
+    model: Model, kernels: Kernels, name: str
+) -> tuple[list[QuantizedWeight], list[Matrix], list[Matrix]]:
+    """An MLP's two weights, their matrices, and dense matrices of the same values, whose products must agree."""
+    hidden, inner = model.config.text_config.hidden_size, model.config.text_config.intermediate_size
+    weights = [_FORMATS[name](_normal(kernels, *shape)) for shape in ((2 * inner, hidden), (hidden, inner))]
+    matrices = [kernels.pack(weight, None) for weight in weights]
+    dense = [kernels.pack(weight.dequantize(kernels.dtype), None) for weight in weights]
+    for pair in zip(matrices, dense, strict=True):
+        for tokens in (1, 16, 100):
+            x = _normal(kernels, tokens, pair[0].inputs)
+            actual, expected = (kernels.linear(x, matrix).float() for matrix in pair)
+            assert (actual - expected).norm() < 0.05 * expected.norm(), f"{name} is wrong"  # FP8 inputs cost 0.03.
+    return weights, matrices, dense
+
+
+def _product_seconds(kernels: Kernels, matrices: list[Matrix], tokens: int) -> float:
+    products = (partial(kernels.linear, _normal(kernels, tokens, matrix.inputs), matrix) for matrix in matrices)
+    return sum(kernel_seconds(product, kernels.device) for product in products)
 
 
 def _paged(

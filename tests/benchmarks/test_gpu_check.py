@@ -17,7 +17,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu import models, report
-from benchmarks.gpu.rows import ROWS, Figure
+from benchmarks.gpu.rows import REHEARSAL, ROWS, Figure, Subject
 from benchmarks.gpu.suites import Suite
 from benchmarks.gpu.worker import Failure, Worker
 from foveal.families import Family
@@ -78,10 +78,21 @@ def test_a_rehearsal_on_a_bare_image_runs_the_tests_and_fills_the_table(tmp_path
     assert "Traceback" not in result.stderr, result.stderr
     for row in ROWS:
         cells = rf"[^|]+ \| [\d.,e-]+ {row.unit} \| [\d.,e-]+ {row.unit}, [\d.]+x \| [^|]+ \| (pass|miss) \|"
+        if row.needs:
+            cells = r" \|  \| needs av, [^|]+ \| [^|]+ \| skipped \|"
         assert re.search(rf"^\| {row.label} \| {cells}$", result.stdout, re.MULTILINE), result.stdout
     for suite in ("Kernel", "Engine", "Parity"):
         assert f"{suite} tests: pass" in result.stdout, result.stdout
     assert bool(result.returncode) == ("| miss |" in result.stdout)
+
+
+def test_with_foveal_installed_images_arrive_through_the_encoder_and_the_engine(tmp_path):
+    (row,) = (row for row in ROWS if row.needs)
+    assert not row.missing
+    subject = Subject(models.qwen, REHEARSAL, tmp_path)
+    subject.save()
+    (figure,) = row.measure(subject)  # It checks that each image was decoded, and that each answer is whole.
+    assert 0 < figure.share < float("inf")
 
 
 @pytest.mark.parametrize(
