@@ -13,7 +13,7 @@ FROM_TORCH_INDEX = $(if $(TORCH_INDEX),$(BIN)/pip install $(1) --index-url '$(TO
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/foveal/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 # Tests that measure time or exercise the kernels' threads, and so run alone. The rest run in parallel, one thread each.
-ALONE := tests/kernels/test_backends.py tests/kernels/test_int8.py tests/layers tests/e2e/test_api.py \
+ALONE := tests/kernels/test_backends.py tests/kernels/test_cpu_quantized.py tests/layers tests/e2e/test_api.py \
 	tests/e2e/security/test_redis_faults.py tests/services/encoder/cache/test_redis_cache.py
 
 # Tests of each service's core and of the shared code, in one process and on tiny random models. They start no server.
