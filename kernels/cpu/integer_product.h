@@ -250,7 +250,7 @@ inline void multiply_quantized(const IntegerPanel& p, Int) {
   if (format.bits == BITS && format.group == GROUP && format.has_steps == STEPS && has_levels == LEVELS) \
     return multiply_integers<BITS, GROUP, STEPS, LEVELS>(p);
   CASE(2, 16, 1, 0) CASE(3, 16, 1, 0) CASE(4, 32, 1, 0) CASE(4, 32, 1, 1) CASE(5, 32, 1, 0)
-  CASE(5, 64, 1, 0) CASE(6, 16, 1, 0) CASE(6, 64, 1, 0) CASE(7, 64, 1, 0) CASE(8, 64, 1, 0)
+  CASE(6, 16, 1, 0) CASE(6, 64, 1, 0) CASE(7, 64, 1, 0) CASE(8, 64, 1, 0)
   CASE(2, 16, 0, 0) CASE(3, 16, 0, 0) CASE(4, 16, 0, 0) CASE(4, 16, 0, 1) CASE(4, 32, 0, 0)
   CASE(4, 32, 0, 1) CASE(5, 32, 0, 0) CASE(6, 16, 0, 0) CASE(8, 16, 0, 0) CASE(8, 32, 0, 0)
 #undef CASE

@@ -12,7 +12,7 @@ from foveal.kernels.cpu.calls import EagerCalls, Library, Tape
 from foveal.kernels.cpu.memory import empty_in_huge_pages
 from foveal.kernels.cpu.packing import QuantizedMatrix, pack_quantized, to_strips
 from foveal.kernels.matrix import CompositeMatrix, Matrix
-from foveal.kernels.quantization.rounding import to_float8, to_rotated_integers
+from foveal.kernels.quantization.rounding import CANDIDATES, to_float8, to_rotated_integers
 from foveal.kernels.quantization.weight import SUPER_GROUP, QuantizedWeight, Weight
 from foveal.kernels.reference import Kernels, Routing
 
@@ -45,7 +45,16 @@ class LinearKernels(Kernels):
             return to_float8(weight) if weight.shape[1] % 2 == 0 else weight
         # Without VNNI, 7-bit codes multiply much faster than 8-bit ones. Beside 4-bit layers, the bit is not missed.
         bits = min(bits, 7) if self.quantization == "int4" else 8
-        return to_rotated_integers(weight, bits, 32 if bits == 4 else 64)
+        return to_rotated_integers(weight, bits, 32 if bits <= 5 else 64, self._best_scales if weight.is_cpu else None)
+
+    def _best_scales(self, groups: Tensor, bits: int) -> Tensor:
+        scales = groups.new_empty(groups.shape[:2])
+        groups, candidates = groups.contiguous(), groups.new_tensor(CANDIDATES)
+        self._calls.call(
+            "best_scales", scales.numel(), scales.data_ptr(), groups.data_ptr(), candidates.data_ptr(), len(candidates),
+            groups.shape[2], 1 << bits - 1,
+        )  # fmt: skip
+        return scales
 
     def pack(self, weight: Weight, bias: Tensor | None, exact: bool = False) -> Matrix:
         """Pack a weight into strips. A 16-bit weight stays in 16 bits, since the kernel widens it without loss."""

@@ -3,6 +3,7 @@
 #include "export.h"
 #include "linear.h"
 #include "rows.h"
+#include "scale_search.h"
 
 #pragma GCC visibility push(default)
 
@@ -16,6 +17,7 @@
   PRODUCTS(integers, dtype, T, InputSlice, Quantized)       \
   PRODUCTS(dequantized, dtype, T, T, Quantized)             \
   EXPORT(quantize_##dtype, Quantize<T>)                     \
+  EXPORT(best_scales_##dtype, BestScales)                   \
   EXPORT(reorder_##dtype, Reorder<T>)                       \
   EXPORT(route_##dtype, Route<T>)                           \
   EXPORT(sort_##dtype, Sort)                                \

@@ -15,7 +15,7 @@ from foveal.kernels.quantization.weight import SUPER_GROUP, QuantizedWeight, sel
 STRIP = 16  # Output features in a strip, the unit in which the kernels read a weight matrix.
 # The bits and groups that integer_product.h has kernels for: with any scales, and with steps (`Format::has_steps`).
 KERNELS = ((2, 16), (3, 16), (4, 32), (4, 16), (5, 32), (6, 16), (8, 32), (8, 16))
-STEP_KERNELS = ((2, 16), (3, 16), (4, 32), (5, 32), (5, 64), (6, 16), (6, 64), (7, 64), (8, 64))
+STEP_KERNELS = ((2, 16), (3, 16), (4, 32), (5, 32), (6, 16), (6, 64), (7, 64), (8, 64))
 _UNIT = 32  # The inputs whose codes are packed together.
 _FLOAT8_GROUP = 128  # The most inputs that float_product.h multiplies at once.
 _FIELD_TYPES = (None, torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32)

@@ -1,5 +1,7 @@
 """Quantizing a dense weight, with no calibration data."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,10 +11,10 @@ from foveal.kernels.quantization.weight import SUPER_GROUP, QuantizedWeight, Wei
 
 _TINY = 1e-30
 _FLOAT8_MAX = torch.finfo(torch.float8_e4m3fn).max
-_ROUNDED_AT_ONCE = {"cpu": 2**17}  # Few enough for the search to stay in a CPU's cache.
+_ROUNDED_AT_ONCE = {"cpu": 2**18, "meta": 2**40}  # On a CPU, few enough weights to stay in its cache.
 # The levels that a group's largest weight may land on, counted outwards from the last level. Past it, that weight is
 # clipped, which gives all the others finer steps.
-_CANDIDATES = (0.0, -0.9, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3)
+CANDIDATES = tuple(step / 6 for step in range(-7, 9))
 
 
 def to_integers(weight: Tensor, bits: int, group: int) -> QuantizedWeight:
@@ -20,20 +22,25 @@ def to_integers(weight: Tensor, bits: int, group: int) -> QuantizedWeight:
 
     def round_rows(rows: Tensor) -> QuantizedWeight:
         groups = _grouped(rows.float(), group)
-        scales = _best_scales(groups, bits)
+        scales = best_scales(groups, bits)
         return QuantizedWeight(_codes(groups, scales, bits)[:, : rows.shape[1]], bits, group, scales, 1 << bits - 1)
 
     return _join([round_rows(rows) for rows in _split(weight)])
 
 
-def to_rotated_integers(weight: Tensor, bits: int, group: int) -> QuantizedWeight:
-    """Symmetric codes of the weight's Hadamard rotation. A scale is an int8 multiple of its super-group's."""
+def to_rotated_integers(
+    weight: Tensor, bits: int, group: int, search: Callable[[Tensor, int], Tensor] | None = None
+) -> QuantizedWeight:
+    """Symmetric codes of the weight's Hadamard rotation. A scale is an int8 multiple of its super-group's.
+
+    `search` is a back end's faster `best_scales`.
+    """
     padding = -weight.shape[1] % hadamard.WIDTH
     per_super = SUPER_GROUP // group
 
     def round_rows(rows: Tensor) -> QuantizedWeight:
         groups = _grouped(hadamard.rotate(F.pad(rows, (0, padding))), group)
-        wanted = _grouped(_best_scales(groups, bits), per_super)
+        wanted = _grouped((search or best_scales)(groups, bits), per_super)
         supers = (wanted.abs().amax(2) / 126).clamp_(min=_TINY).bfloat16()
         # Rounding a scale down would clip its group, which costs more than a slightly coarser step.
         steps = (wanted.abs() / supers[..., None]).add_(0.75).floor_().clamp_(1, 127).copysign_(wanted)
@@ -57,8 +64,8 @@ def to_float8(weight: Tensor) -> QuantizedWeight:
     return _join([round_rows(rows) for rows in _split(weight)])
 
 
-def _best_scales(groups: Tensor, bits: int) -> Tensor:
-    """From [rows, groups, size] to the scale of each group that gives the least squared error among `_CANDIDATES`.
+def best_scales(groups: Tensor, bits: int) -> Tensor:
+    """From [rows, groups, size] to the scale of each group that gives the least squared error among `CANDIDATES`.
 
     There is one more negative level than positive ones. The scale's sign puts the largest weight on that side.
     """
@@ -67,17 +74,15 @@ def _best_scales(groups: Tensor, bits: int) -> Tensor:
     low, high = values.amin(0), values.amax(0)
     largest = torch.where(high > -low, high, low)
     largest = largest.abs().clamp_(min=_TINY).copysign_(largest)
-    if bits > 6:  # A search gains almost nothing.
-        return (largest / -half).view(groups.shape[:2])
     values /= -largest
-    best_error = torch.full_like(largest, torch.inf)
+    best_gain = torch.zeros_like(largest)
     best = torch.full_like(largest, 1 / half)
-    for beyond in _CANDIDATES:
+    for beyond in CANDIDATES:
         levels = (values * (half + beyond)).round_().clamp_(-half, half - 1)
-        scale = (levels * values).sum(0) / levels.square().sum(0)  # Least squares, for these levels.
-        error = torch.addcmul(values, levels, scale, value=-1).square_().sum(0)
-        is_better = error < best_error  # Never for a group of zeros, whose error is NaN.
-        best, best_error = scale.where(is_better, best), error.where(is_better, best_error)
+        dot = (levels * values).sum(0)
+        scale = dot / levels.square_().sum(0)  # Least squares, for these levels.
+        gain = dot * scale  # The squared error is the group's squared length less this. It is NaN for a group of zeros.
+        best, best_gain = scale.where(gain > best_gain, best), gain.fmax(best_gain)
     return (best * -largest).view(groups.shape[:2])
 
 

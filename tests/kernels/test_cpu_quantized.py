@@ -10,6 +10,7 @@ from foveal.errors import StartupError
 from foveal.kernels import cpu
 from foveal.kernels.cpu.packing import KERNELS, STEP_KERNELS
 from foveal.kernels.quantization.hadamard import HADAMARD, WIDTH
+from foveal.kernels.quantization.rounding import to_rotated_integers
 from foveal.kernels.quantization.weight import QuantizedWeight, select_columns
 from foveal.kernels.reference import Kernels
 from support.quantized_weights import FORMATS, random_weight, values
@@ -65,6 +66,19 @@ def test_so_is_the_product_of_weights_quantized_at_load(kernels, bits):
         assert weight.bits == bits
         padded = replace(weight, padding=0).dequantize().double()
         assert_product(kernels, kernels.pack(weight, torch.randn(outputs)), padded, rows)
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 7])
+def test_the_compiled_search_finds_scales_as_good_as_the_references(kernels, bits):
+    kernels.quantization = "int4"
+    weight = torch.randn(37, 700)
+    weight[3] = 0
+    compiled = kernels.quantize(weight, bits)
+    errors = [
+        (each.dequantize() - weight).norm() for each in (compiled, to_rotated_integers(weight, bits, compiled.group))
+    ]
+    assert errors[0] == pytest.approx(errors[1], rel=1e-3)
+    assert not compiled.dequantize()[3].any()
 
 
 @formats

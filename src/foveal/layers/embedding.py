@@ -1,4 +1,4 @@
-"""A table of token embeddings. It stays as the checkpoint stores it, since a step reads only a few of its rows."""
+"""A table of token embeddings. A step reads only a few of its rows, so it is not packed for products."""
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ Table = Tensor | CompactWeight
 def load_table(weights: Weights, name: str) -> Table:
     def read() -> Table:
         table = weights.matrix(name)
+        if weights.kernels.quantization == "int4":
+            table = weights.quantize(name, table)
         device = weights.kernels.device
         return table.to(device) if isinstance(table, Tensor) else CompactWeight.of(table, device)
 
