@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ class AttentionMetadata:
         longest = max(queries)
         lengths = np.array(contexts, "i4")
         # Each token's sequence, and its position in that.
-        owners = np.arange(len(queries), dtype="i4")
+        owners = np.arange(len(queries))
         if longest == 1:
             starts = np.arange(len(queries) + 1, dtype="i4")
             positions = lengths - 1
@@ -100,7 +101,8 @@ class AttentionMetadata:
         for tables, scale in zip(group_tables, scales or [1] * len(group_tables), strict=True):
             size = scale * BLOCK_SIZE
             padded = _padded(tables)
-            slots = padded[owners, positions // size].astype("i8") * size + positions % size
+            entries, offsets = np.divmod(positions, size)
+            slots = np.multiply(padded[owners, entries], size, dtype="i8") + offsets
             if null_block is not None:
                 padded[padded < 0] = null_block
             if scale > 1:
@@ -126,12 +128,17 @@ class AttentionMetadata:
 def _padded(tables: Sequence[Sequence[int]]) -> NDArray[np.int32]:
     """Block tables as the rows of one matrix, padded with zeros.
 
-    The cache manager keeps each table as an array of int32, so this copies bytes and never visits a block in Python.
+    Each is a list or, from the cache manager, an `array("i")`. Then this copies bytes and visits no block in Python.
     """
-    rows = [(x if type(x) is array and x.typecode == "i" else array("i", x)).tobytes() for x in tables]
+    rows: list[Any] = list(tables)
+    if set(map(type, rows)) != {array}:
+        rows = [array("i", table) for table in tables]
     width = max(map(len, rows))
-    matrix = bytearray().join([row.ljust(width, b"\0") for row in rows])
-    return np.frombuffer(matrix, np.int32).reshape(len(rows), -1)
+    zeros = bytes(4 * width)
+    parts = rows * 2
+    parts[::2] = rows
+    parts[1::2] = [zeros[4 * len(row) :] for row in rows]
+    return np.ndarray((len(rows), width), np.int32, bytearray().join(parts))
 
 
 @dataclass(frozen=True, slots=True)

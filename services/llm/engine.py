@@ -1,5 +1,6 @@
 """The LLM's core. It is synchronous, and one thread drives it."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,6 +36,8 @@ from foveal.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# A step makes and frees several objects for each stream. At Python's default of 700, every step would be scanned.
+_COLLECTION_THRESHOLD = 10_000
 _NOT_FINITE = "The logits are not finite"
 
 Output = tuple[Sequence, GenerateResponse | Exception]
@@ -81,6 +84,8 @@ class Engine:
         # The next step's batch and hidden states, if its forward pass is already queued.
         self._ahead: tuple[list[Chunk], Tensor] | None = None
         self.steps = 0
+        if self.kernels.queued and not settings.one_process:  # Under `foveal.LLM`, the process is the user's.
+            gc.set_threshold(_COLLECTION_THRESHOLD)
 
     def close(self) -> None:
         self.cores.claim(False)

@@ -12,6 +12,7 @@ from foveal.records import FinishReason, GenerateRequest, Logprobs, Run, Span, d
 from foveal.services.llm.ngram_proposer import NgramProposer
 
 NULL_BLOCK = -1  # In a block table, it takes the place of a block that has fallen behind a sliding window.
+_HASH_HEADER = struct.Struct("3q")  # The sizes of what a block's hash covers, so that its parts' boundaries count.
 _BRANCHING_ITEMS = 3  # How many of a prompt's last media items are followed by a snapshot of recurrent state.
 
 
@@ -57,6 +58,8 @@ class SharedState:
             or sampling.frequency_penalty
             or sampling.logit_bias
         )
+        # Whether sampling needs only `draw_settings`, unless a grammar is attached.
+        self.plain = not (self.penalized or sampling.min_tokens) and sampling.logprobs is None
         # A row of the device sampler's table.
         self.draw_settings = struct.pack("4d", sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         self.adjustments: Any = None  # The sampler's arrays. The scheduler never looks inside.
@@ -92,6 +95,7 @@ class Sequence:
     # see `Scheduler.advance`.
     token_ids: "array[int]" = field(init=False)
     prompt_length: int = field(init=False)
+    seed_key: bytes = field(init=False)  # A format, which takes a token's index in the answer. See `sampler.uniforms`.
     max_length: int = field(init=False)  # Of the prompt and the answer together.
     computed: int = 0  # The tokens whose keys and values are in the cache, or will be before any later step runs.
     block_tables: "list[array[int]]" = field(default_factory=list)  # One for each cache group, while it runs.
@@ -110,6 +114,7 @@ class Sequence:
         self.shared = self.shared or SharedState(self.request)
         self.token_ids = self.shared.prompt_ids[:]
         self.prompt_length = len(self.token_ids)
+        self.seed_key = b"%d %d %%d" % (self.request.sampling.seed, self.choice)
         self.max_length = self.prompt_length + self.max_tokens
         for emitted in self.request.resume:
             if emitted.choice == self.choice:
@@ -222,10 +227,11 @@ class Sequence:
 
     def _hash_tokens(self, start: int, end: int, previous: bytes) -> bytes:
         prompt = self.request.prompt
-        positions = self.positions(start, end, prompt.positions.axes if prompt.positions else 1)
-        # The lengths come first, so that the boundaries between the parts count too.
-        header = struct.pack(f"{3 + len(positions)}q", len(previous), end - start, len(positions), *positions)
-        data = header + previous + self.token_ids[start:end].tobytes()
+        axes = prompt.positions.axes if prompt.positions else 0
+        tokens = self.token_ids[start:end].tobytes()
+        data = _HASH_HEADER.pack(len(previous), len(tokens), axes) + previous + tokens
+        if axes:  # Otherwise, positions follow from the number of blocks before.
+            data += array("q", self.positions(start, end, axes)).tobytes()
         # An item is hashed into the block where it starts, and later blocks inherit that through `previous`.
         if starts := self.shared.span_starts:
             for span in prompt.spans[bisect_left(starts, start) : bisect_left(starts, end)]:

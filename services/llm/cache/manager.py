@@ -57,7 +57,6 @@ class KVCacheManager:
         self._windows = windows
         self._scales = scales or (1,) * len(windows)
         self._groups = list(zip(windows, self._scales, strict=True))
-        self._finest = self._scales.index(1)  # No group needs a new block unless this one does.
         self._step_tokens = step_tokens
         self._sliding = {window for window in windows if window}
 
@@ -170,10 +169,12 @@ class KVCacheManager:
 
     def missing_blocks(self, sequence: Sequence, end: int) -> int:
         """The blocks that `allocate` would take."""
-        tables = sequence.block_tables
-        if tables and end <= len(tables[self._finest]) * sequence.block_size:
-            return 0
-        return sum(self._table_lengths(sequence, end)) - sum(map(len, tables))
+        missing = 0
+        for group, scale in enumerate(self._scales):
+            held = len(sequence.block_tables[group]) if sequence.block_tables else 0
+            if (needed := -(-end // (scale * sequence.block_size))) > held:
+                missing += needed - held
+        return missing
 
     def blocks_needed(self, sequence: Sequence, computed: int = 0, extra_tokens: int = 0) -> int:
         """The most blocks that the sequence holds at once, from `computed` to `extra_tokens` past its last token."""
@@ -206,9 +207,6 @@ class KVCacheManager:
 
     def _find(self, sequence: Sequence, group: int, index: int) -> int | None:
         return self.pool.find((group, sequence.block_hash(index)))
-
-    def _table_lengths(self, sequence: Sequence, tokens: int) -> list[int]:
-        return [-(-tokens // (scale * sequence.block_size)) for scale in self._scales]
 
     def _needed(self, sequence: Sequence, group: int, position: int) -> range:
         """The blocks that a group needs for the hashes before a hit's end, each as the index of its last hash.
@@ -273,8 +271,9 @@ class KVCacheManager:
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         """Move the sequence on, and release the blocks that its next token no longer sees."""
-        for (window, scale), table in zip(self._groups, sequence.block_tables, strict=True) if self._sliding else ():
+        for group, (window, scale) in enumerate(self._groups):
             if window:
+                table = sequence.block_tables[group]
                 size = scale * sequence.block_size
                 start, end = (_first_kept(window, each, size) for each in (sequence.computed, computed))
                 for index in range(start, end):

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from itertools import accumulate, chain, takewhile
+from itertools import accumulate, chain, filterfalse, takewhile
 from operator import attrgetter
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from foveal.layers.decoder import Decoder
 from foveal.services.llm.execution.executor import BatchMetadata, ModelExecutor, integers
 from foveal.services.llm.execution.tensor_parallel import TensorParallelExecutor
-from foveal.services.llm.sampling.device_sampler import fill_placeholders
+from foveal.services.llm.sampling.device_sampler import next_inputs
 from foveal.services.llm.scheduling.scheduler import Chunk
+
+_decodes = attrgetter("decodes")
 
 
 class ModelRunner:
@@ -33,12 +35,9 @@ class ModelRunner:
         PyTorch's code out of the CPU's cache, which makes each tensor operation here slow.
         """
         token_ids, metadata = self._gather(chunks)
-        ids = integers(token_ids, self.device)
-        if sampled is not None and len(sampled):
-            ids = fill_placeholders(ids, sampled)
-        x = self.decoder.embed(ids)
+        x = self.decoder.embed(next_inputs(token_ids, sampled, self.device))
         deep_streams = None
-        if any([chunk.sequence.fetches for chunk in chunks]):  # noqa: C419  A list is faster than a generator.
+        if any(chunk.sequence.fetches for chunk in filterfalse(_decodes, chunks)):
             deep_streams = self._place_items(x, chunks, metadata.queries)
         hidden = self._executor(metadata, x, deep_streams)
         if sum(metadata.outputs) == len(hidden):
@@ -48,7 +47,7 @@ class ModelRunner:
     def _gather(self, chunks: list[Chunk]) -> "tuple[array[int], BatchMetadata]":
         """The batch's token ids and its metadata. Most chunks decode, so those at its start take a shorter way."""
         config = self.decoder.config
-        streams = [chunk.sequence for chunk in takewhile(attrgetter("decodes"), chunks)]
+        streams = [chunk.sequence for chunk in takewhile(_decodes, chunks)]
         token_ids = array("q", [sequence.token_ids[-1] for sequence in streams])
         positions = [sequence.computed + sequence.shared.decode_offset for sequence in streams]
         if config.axes > 1:

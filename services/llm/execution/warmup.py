@@ -4,6 +4,8 @@ Triton compiles a kernel at its first launch, and CUDA loads each of PyTorch's a
 every stream if a request were the first to reach it.
 """
 
+from array import array
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from foveal.layers.decoder import Batch, Decoder
 from foveal.records import GenerateRequest, Prompt, Sampling
 from foveal.services.llm.cache.layout import CacheLayout
 from foveal.services.llm.cache.tensors import LayerCache
-from foveal.services.llm.sampling.device_sampler import PendingSample, fill_placeholders
+from foveal.services.llm.sampling.device_sampler import PendingSample, next_inputs
 from foveal.services.llm.sequence import Sequence
 
 # Each is the query lengths of one batch.
@@ -92,7 +94,7 @@ def _run_sampler(decoder: Decoder, rows: int) -> None:
     truncated = [Sampling(top_p=0.9, top_k=top_k) for top_k in (0, 50, 1000, decoder.vocabulary - 1)]
     for sequence in (*map(_sequence, (every_option, large_bias, *truncated)), with_grammar, plain):
         PendingSample(logits, [(sequence, (0,))] * rows)
-    fill_placeholders(token_ids, token_ids)
+    next_inputs(array("q", [0, *[~0] * rows]), token_ids, decoder.kernels.device)
 
 
 def _sequence(sampling: Sampling) -> Sequence:

@@ -5,6 +5,7 @@ Both samplers use this. Each operation covers all the rows that need it, and non
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -50,11 +51,11 @@ class Adjustments:
         return np.unique(self._prompt_ids)
 
 
-def adjusted_rows(rows: list[Row]) -> dict[int, Row]:
-    """The rows whose logits `adjust` would change, by their index."""
+def adjusted_rows(rows: Iterable[tuple[int, Row]]) -> dict[int, Row]:
+    """Of some rows, each with its index, those whose logits `adjust` would change."""
     return {
-        index: rows[index]
-        for index, (sequence, _) in enumerate(rows)
+        index: (sequence, drafted)
+        for index, (sequence, drafted) in rows
         if sequence.shared.penalized
         or sequence.matcher is not None
         or 0 < sequence.request.sampling.min_tokens > sequence.generated

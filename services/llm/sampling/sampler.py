@@ -20,6 +20,7 @@ _FLOORS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 0)
 _MOST_SORTED = 2048  # More candidates than this are halved by partitioning, which takes linear time.
 # A cumulative sum over the vocabulary is slow, so a draw picks a group of this many tokens, and then one within it.
 _GROUP = 256
+_LENGTH_PREFIXES = [length.to_bytes(8, "little") for length in range(64)]  # Three 64-bit numbers take fewer digits.
 
 
 def sample(logits: Tensor, rows: list[Row]) -> list[int]:
@@ -27,7 +28,7 @@ def sample(logits: Tensor, rows: list[Row]) -> list[int]:
     samplings = [sequence.request.sampling for sequence, _ in rows]
     asking = [index for index, sampling in enumerate(samplings) if sampling.logprobs is not None]
     raw = logits[asking] if asking else None
-    if adjusted := adjusted_rows(rows):
+    if adjusted := adjusted_rows(enumerate(rows)):
         logits = logits.float()
         adjust(logits, adjusted)
     random_rows = [index for index, sampling in enumerate(samplings) if sampling.temperature >= MIN_TEMPERATURE]
@@ -61,11 +62,8 @@ def uniforms(rows: list[Row]) -> NDArray[np.float64]:
     It depends only on the seed, the choice and the position, so an answer is the same in any batch and on any replica.
     It is the first 53 bits of their `records.digest`, which is written out here because a step needs hundreds.
     """
-    keys = [
-        b"%d %d %d" % (s.request.sampling.seed, s.choice, len(s.token_ids) - s.prompt_length + len(drafted))
-        for s, drafted in rows
-    ]
-    digests = b"".join([sha256(len(key).to_bytes(8, "little") + key).digest() for key in keys])
+    keys = [s.seed_key % (len(s.token_ids) - s.prompt_length + len(drafted)) for s, drafted in rows]
+    digests = b"".join([sha256(_LENGTH_PREFIXES[len(key)] + key).digest() for key in keys])
     return (np.frombuffer(digests, ">u8")[::4] >> 11) / 2**53
 
 

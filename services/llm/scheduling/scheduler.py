@@ -223,7 +223,8 @@ class Scheduler:
         if not limits.stream_share:
             return streams
         reads = limits.read_cost(sum([s.computed for s in streams])) if limits.read_context else 0
-        if len(streams) + sum([s.shared.sampling_cost for s in streams]) + reads <= limits.stream_share:
+        spare = limits.stream_share - len(streams) - reads
+        if spare >= len(streams) or spare >= sum([s.shared.sampling_cost for s in streams]):  # Each cost is 0 or 1.
             return streams
         costs = {s: s.shared.sampling_cost + 1 + limits.read_cost(s.computed) for s in streams}
         # A client or request that runs alone delays no one, except a new arrival by one step, so its share is larger.

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from foveal.errors import FovealError
 from foveal.resources.cancellation import raise_if_cancelled
+from foveal.resources.heap import return_memory
 from foveal.resources.import_path import child_environment
 
 MAX_MEMORY_MIB = 2048  # For each process. An allocation past it ends the process.
@@ -186,6 +187,7 @@ def _main() -> None:
         kind, arguments = _receive(connection, b"")
         held = kind(*arguments)
         del arguments
+        return_memory()
         _serve(connection, held)
 
 

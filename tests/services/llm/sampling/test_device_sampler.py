@@ -91,10 +91,14 @@ def test_no_value_is_read_from_the_device_and_more_rows_take_no_more_operations(
     assert operations(2) == operations(64)
 
 
-@pytest.mark.parametrize("count", [2, 200])
+@pytest.mark.parametrize("count", [2, 70, 256])
 def test_sampling_stays_within_the_memory_that_is_set_aside(count):
-    rows = [row(5 * seed + 1, **EVERYTHING) for seed in range(count)]
-    logits = torch.randn(count, 20_000, dtype=torch.bfloat16)
-    with PeakMemory() as memory:
-        PendingSample(logits, rows)
-    assert 0.5 < memory.peak / (bytes_per_vocabulary_entry(count) * 20_000) < 1
+    def peak(**truncation):
+        rows = [row(5 * seed + 1, **EVERYTHING | truncation) for seed in range(count)]
+        logits = torch.randn(count, words, dtype=torch.bfloat16)
+        with PeakMemory() as memory:
+            PendingSample(logits, rows)
+        return memory.peak / (bytes_per_vocabulary_entry(count) * words)
+
+    words = 2**15 + 1  # Histograms are at their largest beside the vocabulary.
+    assert 0.5 < max(peak(), peak(top_k=0), peak(top_k=20), peak(top_k=0, top_p=1)) < 1
