@@ -1,17 +1,14 @@
 """What is downloaded, and in what order, from a small hub on loopback."""
 
-import hashlib
 import json
-import os
 import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import pytest
+
+from support.hub import serving
 
 WEIGHTS = b"Nothing here reads the weights."
 LLAMA = {"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -43,7 +40,7 @@ REFUSED = {
     "field": (configured(partial_rotary_factor=0.5), "partial_rotary_factor = 0.5"),
     "rope": (configured(rope_scaling={"rope_type": "unheard_of"}), "rope_type 'unheard_of' is not supported"),
     "invalid": (configured(hidden_size="wide"), "transformers cannot read .*config.json"),
-    "quantized": (configured(quantization_config={"quant_method": "awq"}), "is quantized"),
+    "quantized": (configured(quantization_config={"quant_method": "bitsandbytes"}), "does not read: bitsandbytes"),
     "processor": (PLAIN | {"config.json": {"model_type": "idefics3"}}, "has no preprocessor_config.json"),
     "tokenizer": (without(PLAIN, "tokenizer.json"), "has no tokenizer.json"),
     "adapter": (
@@ -88,56 +85,10 @@ print(json.dumps(results))
 """
 
 
-def sha(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-def content(value):
-    return value if isinstance(value, bytes) else json.dumps(value).encode()
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        route = r"(?:/api/models)?/maker/([\w-]+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
-        found = re.fullmatch(route, unquote(urlsplit(self.path).path))
-        if not found:
-            return self.answer(404, {}, b"")
-        name, action, revision, path = found.groups()
-        for branch, files in REPOSITORIES[name].items():
-            commit = sha(branch.encode())
-            if (revision or "main") not in (branch, commit):
-                continue
-            if action == "resolve":
-                self.server.requested.append((name, path))
-                body = content(files[path])
-                return self.answer(200, {"X-Repo-Commit": commit, "ETag": sha(path.encode() + body)}, body)
-            tree = [{"type": "file", "path": key, "size": len(content(files[key])), "oid": commit} for key in files]
-            info = {"id": f"maker/{name}", "sha": commit, "siblings": [{"rfilename": key} for key in files]}
-            return self.answer(200, {}, content(tree if action == "tree" else info))
-        return self.answer(404, {"X-Error-Code": "RevisionNotFound"}, b"{}")
-
-    do_HEAD = do_GET
-
-    def answer(self, status, headers, body):
-        self.send_response(status)
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     """The calls run in other processes, since the hub's client reads its variables when it is imported."""
-    env = {name: value for name, value in os.environ.items() if not re.match(r"(?i)HF_|.*_proxy", name)}
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.requested = []
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path_factory.mktemp("hub"))}
+    with serving(REPOSITORIES, tmp_path_factory.mktemp("hub")) as (env, downloads):
 
         def run(**variables):
             command = [sys.executable, "-c", FIND_EACH, json.dumps(CALLS)]
@@ -146,8 +97,7 @@ def found(tmp_path_factory):
             return json.loads(done.stdout)
 
         online, offline = run(), run(HF_HUB_OFFLINE="1")
-        hub.shutdown()
-    requested = {name: sorted({path for each, path in hub.requested if each == name}) for name in REPOSITORIES}
+    requested = {name: sorted({path for each, path in downloads if each == name}) for name in REPOSITORIES}
     weights = {name: [path for path in paths if path.endswith(".safetensors")] for name, paths in requested.items()}
     return SimpleNamespace(online=online, offline=offline, requested=requested, weights=weights)
 

@@ -13,6 +13,10 @@ from typing import Any
 
 from foveal.checkpoint import consolidated, hub, quantization, safetensors_header
 from foveal.checkpoint.config import with_defaults
+from foveal.checkpoint.gguf import layout as gguf_layout
+from foveal.checkpoint.gguf.header import INDEX_FILE, GgufHeader
+from foveal.checkpoint.gguf.recipe import Recipe
+from foveal.checkpoint.gguf.store import GgufStore
 from foveal.errors import StartupError
 from foveal.records import digest
 
@@ -43,7 +47,10 @@ def import_transformers_without_torch() -> None:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model's local folder, in transformers' layout or Mistral's. Files are read when they are first needed."""
+    """A model's local folder, in transformers' layout or Mistral's. Files are read when they are first needed.
+
+    For a GGUF model, `find` makes such a folder in the cache. Its weights stay where they are.
+    """
 
     folder: Path
     tokenizer_mode: str = "auto"  # As --tokenizer-mode. A family's plans may depend on it too.
@@ -63,12 +70,16 @@ class Checkpoint:
         check_family: bool = True,
         model_impl: str = "auto",
         fetch_weights: bool = True,
+        tokenizer: str | None = None,
+        cache_dir: str | None = None,
     ) -> "Checkpoint":
         """Open a local folder, or a hub id after downloading what the cache lacks. A folder ignores `revision`.
 
         A hub model that cannot be served is refused before its weights are downloaded. `needs_tokenizer=False` lets
         one without a tokenizer pass. `check_family=False` is for the gateway, which knows no families or plugins.
+        `model` may also name a GGUF model, whose base model is then `tokenizer`, if that is given.
         """
+        from foveal.checkpoint.gguf.locate import GgufModel  # It imports this module.
 
         def check(checkpoint: Checkpoint) -> None:
             checkpoint.check_quantization()
@@ -77,14 +88,26 @@ class Checkpoint:
             if needs_tokenizer:
                 checkpoint.check_tokenizer_files()
 
-        found = cls(Path(model)) if Path(model).is_dir() else _download(model, revision, check, fetch_weights)
+        gguf = GgufModel.named(model, revision)
+        folder = Path(model)
+        if is_on_hub := not (gguf or folder.is_dir()):
+            folder = hub.download(model, revision)
+            gguf = GgufModel.in_snapshot(model, folder)
+        if gguf and model_impl == "transformers":
+            raise StartupError("--model-impl transformers cannot read a GGUF model. Leave it out.")
+        if gguf:
+            found = gguf.open(GgufStore(cache_dir), tokenizer, needs_tokenizer, check, fetch_weights)
+        elif tokenizer not in (None, model) and not cls(folder).is_gguf:
+            raise StartupError(f"--tokenizer is supported only with a GGUF model, and {model} is none. Leave it out.")
+        else:
+            found = _download(model, folder, check, fetch_weights) if is_on_hub else cls(folder)
         checkpoint = replace(found, model_impl=model_impl)
         if not (checkpoint.declared and checkpoint.has_weights):
             checkpoint._refuse_adapter(model)
         if not checkpoint.declared:
             raise StartupError(
                 f"{model} has no config.json. Give a model in the transformers format, "
-                "or in Mistral's: params.json and consolidated*.safetensors."
+                "in Mistral's (params.json and consolidated*.safetensors), or in GGUF."
             )
         checkpoint.check_quantization()
         return checkpoint
@@ -135,6 +158,20 @@ class Checkpoint:
             return self.mistral_layout
         mistral = (self.folder / "params.json").exists() and any(self.folder.glob("consolidated*.safetensors"))
         return mistral and not _has_transformers_weights(self.folder)
+
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.gguf_headers)
+
+    @cached_property
+    def gguf_headers(self) -> list[GgufHeader]:
+        """The headers of a GGUF model's files, with any mmproj file last. Empty for other models."""
+        return [GgufHeader.from_json(fields) for fields in self.json(INDEX_FILE).get("files", ())]
+
+    @cached_property
+    def gguf_recipes(self) -> dict[str, Recipe]:
+        """How each of transformers' tensors is read from a GGUF model's files."""
+        return gguf_layout.recipes(self.gguf_headers, self.config)
 
     @property
     def declared(self) -> dict[str, Any]:
@@ -265,6 +302,8 @@ class Checkpoint:
     @property
     def weight_names(self) -> list[str]:
         """The files that should hold the weights. As in transformers, model.safetensors wins over an index."""
+        if self.is_gguf:
+            return [header.path for header in self.gguf_headers]
         if not self.is_consolidated and (self.folder / _SINGLE_FILE).exists():
             return [_SINGLE_FILE]
         names = set(self._weight_map.values())
@@ -280,6 +319,8 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         paths = [self.folder / name for name in self.weight_names]
         if missing := [path.name for path in paths if not path.exists()]:
+            if self.is_gguf:
+                raise StartupError(f"{missing[0]} has been moved or removed since its header was read.")
             raise StartupError(f"{self.folder} lacks {missing[0]}. Foveal reads weights in the safetensors format.")
         return paths
 
@@ -288,6 +329,8 @@ class Checkpoint:
         """Each tensor's dtype and shape, from the weight files' headers. Raises ValueError if a file is damaged."""
         if self.outline is not None:
             return self.outline
+        if self.is_gguf:
+            return {name: recipe.entry for name, recipe in self.gguf_recipes.items()}
         tensors: dict[str, safetensors_header.TensorEntry] = {}
         for path in self.weight_files:
             with path.open("rb") as file:
@@ -306,7 +349,10 @@ class Checkpoint:
             parts.append(self.mistral_tokenizer_file.read_bytes())
         if self.model_impl == "transformers":  # A family's plans mean nothing to transformers' processor.
             parts.append(b"transformers")
-        for path in self.weight_files:
+        for index, path in enumerate(self.weight_files):
+            if self.is_gguf:
+                parts += self.gguf_headers[index].prefixes(_FINGERPRINT_BYTES)
+                continue
             prefixes = _tensor_prefixes(path)
             # If a single file has an index that lists the same tensors, hash them in the order of the index's shards.
             # The single-file and the sharded copy of a model then have the same fingerprint.
@@ -338,12 +384,11 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
-def _download(model: str, revision: str | None, check: Callable[[Checkpoint], None], fetch_weights: bool) -> Checkpoint:
-    """Fetch the small files, run `check` on them, and then fetch only the weights that will be read.
+def _download(model: str, folder: Path, check: Callable[[Checkpoint], None], fetch_weights: bool) -> Checkpoint:
+    """Run `check` on the small files, which are in `folder`, and then fetch only the weights that will be read.
 
     Mistral publishes some models in both layouts. Its own is fetched only if transformers' cannot be served.
     """
-    folder = hub.download(model, revision)
     refusals = []
     for mistral_layout, config_file in (False, "config.json"), (True, "params.json"):
         if not (folder / config_file).exists():

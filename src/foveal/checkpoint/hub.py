@@ -1,6 +1,8 @@
 """Downloading a model's files from the Hugging Face hub, with a one-line error for each way that it can fail."""
 
 import errno
+import glob
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,11 +11,52 @@ from typing import Any
 from foveal.checkpoint.safetensors_header import TensorEntry
 from foveal.errors import StartupError
 
-_SMALL_FILES = ("*.json", "*.jinja", "*.model", "tokenizer.model.v*", "merges.txt")
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "tokenizer.model.v*", "merges.txt")
+_TIMEOUT_SECONDS = 60
 
 
 def download(model: str, revision: str | None, weights: Sequence[str] = ()) -> Path:
     """Fetch configs, tokenizer files and the files that match `weights`. Returns a folder named by the commit hash."""
+    return _snapshot(model, revision, [*SMALL_FILES, *weights], ["*/*"])
+
+
+def download_files(model: str, commit: str, names: Sequence[str]) -> None:
+    """Fetch exactly these files into the commit's folder. They may be in subfolders."""
+    _snapshot(model, commit, [glob.escape(name) for name in names], None)
+
+
+def list_files(model: str, snapshot: Path) -> list[str]:
+    """The files of the commit that `download` returned. If the hub does not answer, those in the cache."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(model, revision=snapshot.name)
+    except Exception:  # As in `_snapshot`.
+        return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
+
+
+def read_start(model: str, commit: str, name: str, length: int) -> tuple[bytes, int]:
+    """The first `length` bytes of a file on the hub, and the size of the whole file."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url = hf_hub_url(model, name, revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
+    content = bytearray()
+    try:
+        with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) >= length:  # A mirror may ignore the range.
+                    break
+            size = response.headers.get("Content-Range", "").partition("/")[2] or response.headers["Content-Length"]
+            return bytes(content[:length]), int(size)
+    except Exception as error:  # As in `_snapshot`.
+        raise StartupError(_failure(model, None, error)) from None
+
+
+def _snapshot(model: str, revision: str | None, patterns: list[str], ignored: list[str] | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -23,14 +66,19 @@ def download(model: str, revision: str | None, weights: Sequence[str] = ()) -> P
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 2})
 
-    patterns = [*_SMALL_FILES, *weights]
+    logging.getLogger(snapshot_download.__module__).addFilter(_is_not_about_empty_match)
     try:
         folder = snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=DelayedProgressBar
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=DelayedProgressBar
         )
     except Exception as error:  # The hub's library lets through the errors of whichever HTTP client it uses.
         raise StartupError(_failure(model, revision, error)) from None
     return Path(folder)
+
+
+def _is_not_about_empty_match(record: logging.LogRecord) -> bool:
+    """A repository of GGUF files may have none of the small files, which is no cause for a warning."""
+    return not str(record.msg).startswith("No files matched")
 
 
 def read_headers(model: str, commit: str, files: Sequence[str]) -> dict[str, TensorEntry]:
@@ -42,7 +90,7 @@ def read_headers(model: str, commit: str, files: Sequence[str]) -> dict[str, Ten
             tensors = parse_safetensors_file_metadata(model, file, revision=commit).tensors
         except errors.EntryNotFoundError:
             raise StartupError(f"{model} lacks {file}. Foveal reads weights in the safetensors format.") from None
-        except Exception as error:  # As in `download`.
+        except Exception as error:  # As in `_snapshot`.
             raise StartupError(_failure(model, None, error)) from None
         return {
             name: TensorEntry(dtype=each.dtype, shape=each.shape, data_offsets=list(each.data_offsets))

@@ -97,6 +97,9 @@ def warn_of_unread_tensors(
         return "tower" if has_tower and not _DECODER_TENSOR.match(name) else "decoder"
 
     def is_expected(name: str) -> bool:
+        # AutoGPTQ gives every layer a bias, and fills it with zeros if the model has none.
+        if name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in checkpoint.tensors:
+            return True
         if family == "llava" and (module := _CLIP_MODULE.match(name)):
             return not any(other.startswith(module[0]) for other in weights.loaded)
         return not checkpoint.is_served(name) or bool(_UNUSED.fullmatch(name))

@@ -13,6 +13,7 @@ from foveal.checkpoint import Checkpoint, consolidated
 from foveal.errors import StartupError
 from foveal.kernels.quantization.weight import Weight, dense, select_rows
 from foveal.kernels.reference import Kernels
+from foveal.layers.gguf import gguf_sources
 from foveal.layers.quantized import with_readers
 from foveal.layers.shard import Shard
 from foveal.layers.source import Source
@@ -40,6 +41,8 @@ class Weights:
     def of(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Weights":
         config = checkpoint.declared
         checkpoint.check_quantization()
+        if checkpoint.is_gguf:
+            return cls(kernels, gguf_sources(checkpoint))
         if checkpoint.outline is not None:
             return _OutlineWeights.of(checkpoint, kernels)
         sources: dict[str, Source] = {}

@@ -37,6 +37,8 @@ class LLM:
             settings.revision,
             needs_tokenizer=not settings.skip_tokenizer_init,
             model_impl=settings.model_impl,
+            tokenizer=settings.tokenizer,
+            cache_dir=settings.cache_dir,
         )
         self._folder = checkpoint.folder
         self._seeds = random.Random(seed)

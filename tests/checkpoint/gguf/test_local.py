@@ -1,0 +1,199 @@
+"""GGUF files on disk: finding their base model, and refusing what does not fit."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from foveal.checkpoint import Checkpoint
+from foveal.checkpoint.gguf import parsing
+from foveal.errors import StartupError
+from support.batches import weights_of
+from support.tiny_gguf import BASE, CONFIG, WORDS, tiny_gguf
+
+
+def write_base(folder, files=BASE):
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    return str(folder)
+
+
+@pytest.fixture
+def file(tmp_path):
+    """A model with its base model's files beside it."""
+    write_base(tmp_path)
+    return tiny_gguf(tmp_path / "tiny-Q8_0.gguf")
+
+
+def values(checkpoint):
+    weights = weights_of(checkpoint)
+    return {name: weights.stored(name) for name in weights.sources}
+
+
+def test_a_file_a_folder_and_a_tag_name_one_model_whose_folder_services_can_open(file):
+    found = [Checkpoint.find(name) for name in (str(file), str(file.parent), f"{file.parent}:q8_0")]
+    assert {checkpoint.folder for checkpoint in found} == {found[0].folder}
+    reopened = Checkpoint.find(str(found[0].folder), tokenizer="ignored/here")
+    assert (reopened.weight_files, reopened.fingerprint) == ([file], found[0].fingerprint)
+    entry = reopened.tensors["model.layers.0.mlp.up_proj.weight"]
+    (stored,) = (x for x in gguf.GGUFReader(file).tensors if x.name == "blk.0.ffn_up.weight")
+    span = [stored.data_offset, stored.data_offset + stored.n_bytes]
+    assert entry == {"dtype": "Q8_0", "shape": [64, 32], "data_offsets": span}
+
+
+def test_a_header_is_parsed_once_even_by_services_that_start_together(file, monkeypatch):
+    with ThreadPoolExecutor(4) as pool:
+        (folder,) = {found.folder for found in pool.map(Checkpoint.find, [str(file)] * 4)}
+    monkeypatch.setattr(parsing, "parse", None)
+    (folder / "config.json").unlink()  # As a cleaner of old files might.
+    assert Checkpoint.find(str(file)).declared == CONFIG
+
+
+def test_a_cache_that_cannot_be_made_does_not_stop_a_start(file):
+    assert Checkpoint.find(str(file), cache_dir=str(file / "below-a-file")).weight_files == [file]
+
+
+def test_a_long_vocabulary_is_sampled_and_what_follows_it_is_read(tmp_path):
+    words = [f"wörd{number}" for number in range(6400)]
+    lists = {"tokenizer.ggml.tokens": words, "tokenizer.ggml.scores": [0.5] * 6400, "tokenizer.ggml.merges": words}
+    path = tiny_gguf(tmp_path / "a.gguf", lists | {"after": [1, 2]})
+    header = parsing.parse(path, path, path.stat().st_size)
+    assert header.sampled_tokens == {words[number]: number for number in range(0, 6400, 100)}
+    assert header.metadata["after"] == [1, 2]
+    assert not header.metadata.keys() & lists.keys()
+
+
+def test_a_split_model_has_the_tensors_of_the_whole_and_needs_every_part(file, tmp_path):
+    tiny_gguf(tmp_path / "Q4_0/tiny-Q4_0.gguf", split_max_tensors=4, small_first_shard=True)
+    parts = sorted((tmp_path / "Q4_0").iterdir())
+    split = Checkpoint.find(f"{tmp_path}:Q4_0")
+    assert split.weight_files == parts
+    assert len(parts) == 4
+    assert Checkpoint.find(str(parts[1])).folder == split.folder
+    torch.testing.assert_close(values(split), values(Checkpoint.find(str(file))), atol=0, rtol=0)
+    parts[2].unlink()
+    with pytest.raises(StartupError, match=r"lacks Q4_0/tiny-Q4_0-00003-of-00004\.gguf"):
+        Checkpoint.find(f"{tmp_path}:Q4_0")
+    with pytest.raises(StartupError, match="is one of 4 files"):
+        Checkpoint.find(str(parts[0].rename(tmp_path / "renamed.gguf")))
+
+
+def test_the_fingerprint_follows_the_weights_and_not_their_path(file, tmp_path):
+    first = Checkpoint.find(str(file))
+    fingerprint = first.fingerprint
+    assert Checkpoint.find(str(tiny_gguf(tmp_path / "copy.gguf"))).fingerprint == fingerprint
+    tiny_gguf(file, seed=1)
+    assert Checkpoint(first.folder).fingerprint == Checkpoint.find(str(file)).fingerprint != fingerprint
+
+
+def test_a_file_that_is_replaced_or_removed_is_not_read_at_its_old_offsets(file):
+    folder = Checkpoint.find(str(file)).folder
+    tiny_gguf(file, {"general.name": "A longer header. " * 9})
+    with pytest.raises(StartupError, match="has changed since its header was read"):
+        weights_of(Checkpoint(folder))
+    file.unlink()
+    with pytest.raises(StartupError, match="has been moved or removed"):
+        weights_of(Checkpoint(folder))
+
+
+def test_safetensors_win_over_gguf_files_in_the_same_folder(file):
+    (file.parent / "model.safetensors").touch()
+    assert not Checkpoint.find(str(file.parent)).is_gguf
+    with pytest.raises(StartupError, match="--tokenizer is supported only with a GGUF model"):
+        Checkpoint.find(str(file.parent), tokenizer="maker/other")
+
+
+def test_an_mmproj_file_that_the_base_model_has_no_use_for_is_named(file, caplog):
+    (file.parent / "mmproj-F16.gguf").touch()
+    assert Checkpoint.find(str(file)).weight_files == [file]
+    assert "mmproj-F16.gguf is not used" in caplog.text
+
+
+def test_transformers_modules_cannot_be_asked_for(file):
+    with pytest.raises(StartupError, match="--model-impl transformers cannot read a GGUF model"):
+        Checkpoint.find(str(file), model_impl="transformers")
+
+
+def test_the_flag_wins_over_the_files_beside_the_model(file, tmp_path):
+    other = write_base(tmp_path / "other", BASE | {"chat_template.jinja": b"another"})
+    assert Checkpoint.find(str(file), tokenizer=other).chat_template == "another"
+
+
+def test_a_quantized_base_model_lends_its_files_but_not_its_scheme(file):
+    write_base(file.parent, {"config.json": CONFIG | {"quantization_config": {"quant_method": "unheard-of"}}})
+    assert Checkpoint.find(str(file)).declared == CONFIG
+
+
+def test_with_no_base_model_the_refusal_says_what_to_give(tmp_path):
+    with pytest.raises(StartupError, match=r"names that model\. Give that model's hub id or folder in --tokenizer"):
+        Checkpoint.find(str(tiny_gguf(tmp_path / "a.gguf")))
+
+
+def test_token_ids_alone_need_no_tokenizer(file):
+    (file.parent / "tokenizer.json").unlink()
+    assert Checkpoint.find(str(file), needs_tokenizer=False).is_gguf
+    with pytest.raises(StartupError, match=r"It has no tokenizer\.json"):
+        Checkpoint.find(str(file))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_size": 64}, "Its hidden_size is 64, and that of tiny-Q8_0.gguf is 32"),
+        ({"num_hidden_layers": 2}, "Its num_hidden_layers is 2, and that of tiny-Q8_0.gguf is 1"),
+        ({"num_attention_heads": 4}, "Its num_attention_heads is 4"),
+        ({"intermediate_size": 32}, "Its intermediate_size is 32"),
+        ({"vocab_size": 48}, "Its vocab_size is 48"),
+        ({"rope_theta": 1e6}, "Its rope_theta is 1000000.0, and that of tiny-Q8_0.gguf is 5000"),
+        ({"model_type": "llama"}, "It is a llama model, and tiny-Q8_0.gguf holds a qwen2 model"),
+        ({"model_type": "internvl"}, "The model type 'internvl' is not supported in GGUF"),
+    ],
+)
+def test_a_base_model_with_another_config_is_refused(file, change, message):
+    write_base(file.parent, {"config.json": CONFIG | change})
+    with pytest.raises(StartupError, match=message):
+        Checkpoint.find(str(file))
+
+
+def test_a_base_model_with_another_tokenizer_is_refused(file):
+    vocabulary = {word: number for number, word in enumerate(reversed(WORDS))}
+    write_base(file.parent, {"tokenizer.json": {"model": {"vocab": vocabulary}}})
+    with pytest.raises(StartupError, match=r"Its tokenizer is not that of tiny-Q8_0\.gguf, whose token 0 is 'word0'"):
+        Checkpoint.find(str(file))
+
+
+IQ2 = gguf.GGMLQuantizationType.IQ2_XXS, np.zeros((1, 66), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"architecture": "mamba"}, "has the GGUF architecture 'mamba', which is not supported"),
+        ({"architecture": "clip"}, "is an mmproj file"),
+        ({"metadata": {"general.type": "adapter"}}, "holds a LoRA adapter"),
+        ({"metadata": {"any.hadamard.block_size": 128}}, "has Hadamard-rotated weights"),
+        ({"extra": {"output.weight": IQ2}}, "has tensors in IQ2_XXS, which Foveal does not read"),
+        ({"extra": {"blk.0.attn_q.scale": np.ones(1, np.float32)}}, "at the tensor 'blk.0.attn_q.scale'"),
+        ({"endianess": gguf.GGUFEndian.BIG}, "is no valid GGUF file: it is big-endian"),
+    ],
+)
+def test_a_file_that_cannot_be_served_is_refused_by_name(file, options, message):
+    with pytest.raises(StartupError, match=message):
+        Checkpoint.find(str(tiny_gguf(file, **options)))
+
+
+def test_a_damaged_or_missing_file_is_refused(file):
+    for size in (file.stat().st_size - 100, *range(1300, -1, -13)):
+        os.truncate(file, size)
+        with pytest.raises(StartupError, match="is no valid GGUF file"):
+            Checkpoint.find(str(file))
+    file.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(StartupError, match="is no valid GGUF file"):
+        Checkpoint.find(str(file))
+    with pytest.raises(StartupError, match=r"absent\.gguf is not a file"):
+        Checkpoint.find(str(file.parent / "absent.gguf"))
