@@ -23,6 +23,7 @@ from foveal.records import GenerateRequest, Prompt, Sampling
 from foveal.services.encoder.encoder import Encoder
 from foveal.services.llm.engine import Engine
 from foveal.settings import MIB, Settings
+from support.conformance import BUILDERS
 from support.encoding import embeddings, encode_request
 from support.images import noise
 
@@ -49,7 +50,7 @@ def numbers(size=3000):
     return torch.arange(size, dtype=torch.int32)
 
 
-def never():
+def never(*_):
     raise AssertionError("The value should have come from the disk")
 
 
@@ -95,6 +96,24 @@ def test_a_second_start_reads_no_matrix_and_answers_as_one_without_a_cache(
     forbid_reading_matrices(monkeypatch)
     assert answer(tiny_vlm, settings) == expected
     assert not [record for record in caplog.records if record.levelname == "WARNING"]  # Such as of unread tensors.
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "gemma4_moe" else pytest.mark.exhaustive) for name in BUILDERS]
+)
+def test_every_family_loads_from_the_cache_alone(name, tmp_path, folder, monkeypatch, caplog):
+    (tmp_path / name).mkdir()
+    checkpoint = BUILDERS[name](folder=tmp_path / name)
+    sizes = {"kv_cache_mb": 2, "state_cache_mb": 4, "max_num_seqs": 8, "max_model_len": 512}
+    settings = Settings("", device="cpu", quantization="int4", cache_dir=str(folder), **sizes)
+    with monkeypatch.context() as patch:
+        patch.setattr(WeightCache, "of", lambda *_: None)
+        expected = answer(checkpoint, settings), Encoder(checkpoint, settings).tower_fingerprint
+    for _ in range(2):
+        assert (answer(checkpoint, settings), Encoder(checkpoint, settings).tower_fingerprint) == expected
+        monkeypatch.setattr(weight_file, "encode", never)
+    warnings = [record for record in caplog.records if record.levelname == "WARNING"]
+    assert not [record for record in warnings if record.name.startswith(("foveal.families", "foveal.layers"))]
 
 
 async def test_a_second_encoder_reads_no_matrix_even_for_its_fingerprint(tiny_vlm, folder, monkeypatch):

@@ -33,6 +33,8 @@ def run(name: str, settings: Settings) -> None:
         needs_tokenizer=name in ("gateway", "renderer") and not settings.skip_tokenizer_init,
         check_family=name != "gateway",
         model_impl=settings.model_impl,
+        tokenizer=settings.tokenizer,
+        cache_dir=settings.cache_dir,
     )
     has_weights = name in ("encoder", "llm")
     # Only a model without a family runs transformers' modules. The others start sooner if it does not see torch.

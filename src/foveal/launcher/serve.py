@@ -62,6 +62,8 @@ def _find(settings: Settings) -> Checkpoint:
         settings.revision,
         needs_tokenizer=not settings.skip_tokenizer_init,
         model_impl=settings.model_impl,
+        tokenizer=settings.tokenizer,
+        cache_dir=settings.cache_dir,
     )
     return Family.of(found).checkpoint
 
