@@ -1,12 +1,15 @@
 """A quantized weight with its codes packed into bits, for back ends that dequantize it at each use."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.kernels.quantization.weight import QuantizedWeight
+
+_PACKED_AT_ONCE = 2**20  # Codes. A table of embeddings may have billions.
 
 
 def planes(bits: int) -> list[int]:
@@ -25,13 +28,8 @@ class CompactWeight:
     def of(cls, weight: QuantizedWeight, device: torch.device) -> "CompactWeight":
         columns = weight.codes.shape[1]
         if weight.bits < 8:
-            rest = F.pad(weight.codes, (0, -columns % 8))
-            parts = []
-            for width in planes(weight.bits):
-                fields = (rest & (1 << width) - 1).unflatten(1, (-1, 8 // width))
-                parts.append((fields << _shifts(width, rest.device)).sum(2, dtype=torch.uint8))
-                rest = rest >> width
-            weight = replace(weight, codes=torch.cat(parts, 1))
+            parts = weight.codes.split(max(_PACKED_AT_ONCE // columns, 1) if weight.codes.is_cpu else len(weight))
+            weight = replace(weight, codes=torch.cat([_pack(part, weight.bits) for part in parts]))
         order = None if weight.order is None else weight.order.to(device)
         return cls(replace(weight.map_rows(lambda x: x.contiguous().to(device)), order=order), columns)
 
@@ -50,6 +48,16 @@ class CompactWeight:
             assert codes is not None
             weight = replace(weight, codes=codes[:, : self.columns])
         return weight.dequantize(dtype)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    codes = F.pad(codes, (0, -codes.shape[1] % 8))
+    parts = []
+    for width in planes(bits):
+        fields = (codes & (1 << width) - 1).unflatten(1, (-1, 8 // width)).unbind(2)
+        parts.append(reduce(lambda high, low: high << width | low, reversed(fields)))
+        codes = codes >> width
+    return torch.cat(parts, 1)
 
 
 def _shifts(width: int, device: torch.device) -> Tensor:

@@ -1,8 +1,9 @@
 """How many bits --quantization int4 gives each of a decoder's matrices.
 
 A bit more divides a matrix's error by four, so it goes to the matrices that cost the most accuracy for their size.
-Rounding one kind at a time in SmolLM2-135M, the KL divergence for each weight was 19 times that of the MLP's gate and up
-projections in the values, 6 times in the keys, 3 times in the down projection, and about the same in the others.
+With one kind at a time rounded to 4 bits in SmolLM2-135M, the KL divergence per weight, against that of the MLP's gate
+and up projections, was 19 times as large for the values, 6 for the keys, 3 for the down projection and at most 1.4 for
+the others.
 """
 
 from collections.abc import Callable
