@@ -16,6 +16,9 @@ from foveal.kernels.transfer import upload
 # Tokens in a KV cache block. It is fixed, because the CPU kernels store a block's keys as one 16-column strip.
 BLOCK_SIZE = 16
 
+# One cache group's tables: each sequence's blocks, or the matrix that `padded_tables` makes of them.
+BlockTables = Sequence[Sequence[int]] | NDArray[np.int32]
+
 
 @dataclass(frozen=True, slots=True)
 class KVCache:
@@ -72,7 +75,7 @@ class AttentionMetadata:
         cls,
         queries: Sequence[int],
         contexts: Sequence[int],
-        group_tables: Sequence[Sequence[Sequence[int]]],
+        group_tables: Sequence[BlockTables],
         device: torch.device,
         horizons: Sequence[int] | None = None,
         null_block: int | None = None,
@@ -100,7 +103,7 @@ class AttentionMetadata:
         groups = []
         for tables, scale in zip(group_tables, scales or [1] * len(group_tables), strict=True):
             size = scale * BLOCK_SIZE
-            padded = _padded(tables)
+            padded = tables if isinstance(tables, np.ndarray) else padded_tables(tables)
             entries, offsets = np.divmod(positions, size)
             slots = np.multiply(padded[owners, entries], size, dtype="i8") + offsets
             if null_block is not None:
@@ -125,7 +128,7 @@ class AttentionMetadata:
         return replace(self, block_tables=tables, slots=upload(slots, self.slots.device))
 
 
-def _padded(tables: Sequence[Sequence[int]]) -> NDArray[np.int32]:
+def padded_tables(tables: Sequence[Sequence[int]]) -> NDArray[np.int32]:
     """Block tables as the rows of one matrix, padded with zeros.
 
     Each is a list or, from the cache manager, an `array("i")`. Then this copies bytes and visits no block in Python.

@@ -28,8 +28,9 @@ from foveal.services.llm.execution.model_runner import ModelRunner
 from foveal.services.llm.execution.tensor_parallel import TensorParallelExecutor, WorkerLost
 from foveal.services.llm.sampling.device_sampler import FAILED, PendingSample
 from foveal.services.llm.sampling.head import SamplingHead
+from foveal.services.llm.scheduling.batch import ScheduledBatch
 from foveal.services.llm.scheduling.limits import with_fair_shares
-from foveal.services.llm.scheduling.scheduler import Chunk, Scheduler
+from foveal.services.llm.scheduling.scheduler import Scheduler
 from foveal.services.llm.sequence import PendingEmbeddings, Sequence
 from foveal.services.llm.sizing import cache_layout, size_engine
 from foveal.settings import Settings
@@ -74,7 +75,8 @@ class Engine:
             )
             if self._tensor_parallel:
                 self._tensor_parallel.start(self.decoder, config)
-            self.runner = ModelRunner(self.decoder, self._tensor_parallel or ModelExecutor(self.decoder, config))
+            executor = self._tensor_parallel or ModelExecutor(self.decoder, config)
+            self.runner = ModelRunner(self.decoder, executor, self.cache_layout.windows)
             on_failure.pop_all()
         self.head = SamplingHead(self.decoder)
         self.adapters = list(settings.lora_modules)
@@ -82,7 +84,7 @@ class Engine:
         self.progress = Progress()
         self.kernels.pace = self._pace
         # The next step's batch and hidden states, if its forward pass is already queued.
-        self._ahead: tuple[list[Chunk], Tensor] | None = None
+        self._ahead: tuple[ScheduledBatch, Tensor] | None = None
         self.steps = 0
         if self.kernels.queued and not settings.one_process:  # Under `foveal.LLM`, the process is the user's.
             gc.set_threshold(_COLLECTION_THRESHOLD)
@@ -123,26 +125,27 @@ class Engine:
         self.progress.tick()
         self.cores.pace()
 
-    def _schedule(self) -> list[Chunk]:
+    def _schedule(self) -> ScheduledBatch:
         batch = self.scheduler.schedule()
         if copies := self.scheduler.cache.copies:
             self.runner.copy_blocks(copies)
             copies.clear()
         return batch
 
-    def _run(self, batch: list[Chunk]) -> list[Output]:
+    def _run(self, batch: ScheduledBatch) -> list[Output]:
         try:
             sampled = self._sample(batch)
         except Exception as error:
             self._raise_if_fatal(error)
-            if len(batch) == 1 and not batch[0].draft:
-                return [self._fail(batch[0].sequence, error)]
+            first, *others = batch
+            if not (others or first.draft):
+                return [self._fail(first.sequence, error)]
         else:
             return [*self.scheduler.record(batch, sampled)]
         # Retry outside `except`, because the traceback keeps the batch's tensors alive.
         return self._run_each_alone(batch)
 
-    def _sample(self, batch: list[Chunk]) -> list[int]:
+    def _sample(self, batch: ScheduledBatch) -> list[int]:
         hidden = self.runner.run(batch)
         if not self.kernels.queued:
             return self.head.sample(hidden, batch)
@@ -150,9 +153,10 @@ class Engine:
             raise ArithmeticError(_NOT_FINITE)
         return sampled
 
-    def _run_each_alone(self, batch: list[Chunk]) -> list[Output]:
+    def _run_each_alone(self, batch: ScheduledBatch) -> list[Output]:
         """Run each sequence alone and without its draft, so that only the one at fault fails."""
-        return [output for chunk in batch for output in self._run([replace(chunk, draft=())])]
+        alone = [ScheduledBatch.of([replace(chunk, draft=())]) for chunk in batch]
+        return [output for each in alone for output in self._run(each)]
 
     def _raise_if_fatal(self, error: Exception) -> None:
         if isinstance(error, WorkerLost):
@@ -168,7 +172,7 @@ class Engine:
 
     # Overlapping steps, so that the device does not idle while the host works.
 
-    def _run_overlapped(self, batch: list[Chunk], hidden: Tensor | None) -> list[Output]:
+    def _run_overlapped(self, batch: ScheduledBatch, hidden: Tensor | None) -> list[Output]:
         """Queue this step's sampling and the next step's forward pass, and only then wait for this step's tokens.
 
         The next step's sampling is left to the next call. By then the host knows every token before it, which
@@ -193,11 +197,11 @@ class Engine:
             return self._resolve_with_failures(batch, sampled)
         return [*self.scheduler.resolve(batch, sampled)]
 
-    def _resolve_with_failures(self, batch: list[Chunk], sampled: list[int]) -> list[Output]:
-        rows = list(zip((chunk for chunk in batch if chunk.samples), sampled, strict=True))
-        failures = [self._fail(c.sequence, ArithmeticError(_NOT_FINITE)) for c, token in rows if token == FAILED]
+    def _resolve_with_failures(self, batch: ScheduledBatch, sampled: list[int]) -> list[Output]:
+        tokens = dict(zip(batch.sampling, sampled, strict=True))
+        failures = [self._fail(s, ArithmeticError(_NOT_FINITE)) for s, token in tokens.items() if token == FAILED]
         self.scheduler.distrust()
-        sound = [chunk for chunk, token in rows if token != FAILED]
+        sound = batch.only(lambda sequence: tokens.get(sequence) != FAILED)
         return [*failures, *self.scheduler.resolve(sound, [token for token in sampled if token != FAILED])]
 
     def _queue_next(self, pending: PendingSample) -> None:
@@ -208,21 +212,20 @@ class Engine:
             except Exception as error:
                 self._raise_if_fatal(error)
 
-    def _take_queued(self) -> tuple[list[Chunk], Tensor] | None:
+    def _take_queued(self) -> tuple[ScheduledBatch, Tensor] | None:
         """The queued step, less the sequences that have since ended or left, and those whose mask is not ready."""
         if self._ahead is None:
             return None
         batch, hidden = self._ahead
         self._ahead = None
         # Nothing has been admitted since the batch was scheduled, so a sequence that has blocks still has the same.
-        kept = [c for c in batch if c.sequence.block_tables and not c.sequence.awaits_mask]
-        if not kept:
+        sequences = batch.streams.sequences + [chunk.sequence for chunk in batch.chunks]
+        if not (gone := {s for s in sequences if s.awaits_mask or not s.block_tables}):
+            return batch, hidden
+        if len(gone) == len(batch):
             return None
-        if len(kept) < len(batch):
-            sequences = {chunk.sequence for chunk in kept}
-            sampling = (chunk.sequence for chunk in batch if chunk.samples)
-            hidden = hidden[integers([row for row, s in enumerate(sampling) if s in sequences], self.kernels.device)]
-        return kept, hidden
+        rows = [row for row, sequence in enumerate(batch.sampling) if sequence not in gone]
+        return batch.only(lambda sequence: sequence not in gone), hidden[integers(rows, self.kernels.device)]
 
     def deliver(self, fetch: PendingEmbeddings, embeddings: Tensor) -> None:
         """Take the next [tokens, streams, hidden] embeddings of a fetch."""

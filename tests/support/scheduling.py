@@ -87,20 +87,21 @@ class Simulation:
         scheduler.pool.check(block for seq in scheduler.running for block in seq.blocks)
         if scheduler.limits.state_slots:
             scheduler.cache.states.pool.check(slot for seq in scheduler.running for slot in seq.states.values())
-        self.batches.append(batch)
-        return batch
+        self.batches.append(list(batch))
+        return self.batches[-1]
 
     def take_queued(self):
         """The step that was planned ahead, less the sequences that have left since."""
-        (batch, sampled), self.ahead = self.ahead or ([], []), None
-        rows = zip((chunk for chunk in batch if chunk.samples), sampled, strict=True)
-        kept = [chunk for chunk in batch if chunk.sequence.block_tables]
-        return kept and (kept, [token for chunk, token in rows if chunk.sequence.block_tables])
+        if not self.ahead:
+            return None
+        (batch, sampled), self.ahead = self.ahead, None
+        kept = batch.only(lambda seq: bool(seq.block_tables))
+        return kept and (kept, [token for seq, token in zip(batch.sampling, sampled, strict=True) if seq.block_tables])
 
     def launch(self, unresolved=()):
         """Schedule a batch and compute it. Its placeholders stand for tokens in `unresolved`."""
         scheduler = self.scheduler
-        batch = scheduler.schedule()
+        batch = list(scheduled := scheduler.schedule())
         lone_run = (
             batch and Run(batch[-1].start, batch[-1].end - batch[-1].start) in batch[-1].sequence.bidirectional_runs
         )
@@ -117,7 +118,7 @@ class Simulation:
         for source, target in scheduler.cache.copies:
             self.memory |= {(target, i): self.memory.get((source, i)) for i in range(BLOCK * max(self.scales))}
         scheduler.cache.copies.clear()
-        return batch, [token for chunk in batch for token in self.compute(chunk, unresolved)]
+        return scheduled, [token for chunk in batch for token in self.compute(chunk, unresolved)]
 
     def compute(self, chunk, unresolved=()):
         seq = chunk.sequence

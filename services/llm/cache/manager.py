@@ -133,10 +133,9 @@ class KVCacheManager:
                 key = _partial_hash(sequence, end)
                 for group, table in enumerate(sequence.block_tables):
                     self.pool.publish(table[end // (self._scales[group] * size)], (group, key))
-        for group, table in enumerate(sequence.block_tables):
-            scale = self._scales[group]
-            for index in range(sequence.computed // size, computed // size):
-                self.pool.publish(table[index // scale], (group, sequence.block_hash(index)))
+        for index in range(sequence.computed // size, computed // size):
+            self._publish_block(sequence, index)
+        for table, scale in zip(sequence.block_tables, self._scales, strict=True):
             # Blocks past the last token held only a draft that was wrong.
             if len(table) > (needed := -(-len(sequence.token_ids) // (scale * size))):
                 self.pool.release(table[needed:])
@@ -145,12 +144,14 @@ class KVCacheManager:
 
     def commit_tokens(self, streams: list[Sequence]) -> None:
         """`commit` one more token of each stream. Most neither fill a block nor move a window out of one."""
+        sliding = self._sliding
         for sequence in streams:
             computed = sequence.computed + 1
-            if computed % sequence.block_size and not (self._sliding and self._leaves_a_block(sequence)):
-                sequence.computed = computed
-            else:
-                self.commit(sequence, computed)
+            if not computed % sequence.block_size:
+                self._publish_block(sequence, computed // sequence.block_size - 1)
+            if sliding and self._leaves_a_block(sequence):
+                self._advance(sequence, computed)
+            sequence.computed = computed
 
     def free(self, sequence: Sequence) -> None:
         # Position by position, so that eviction takes the end of every group's prefix before the start of any.
@@ -196,6 +197,11 @@ class KVCacheManager:
         """The blocks that prompts in the middle of their prefill have yet to take."""
         prompts = (sequence for sequence in running if not sequence.streaming)
         return sum(max(self.blocks_needed(s, s.computed) - self.blocks_held(s), 0) for s in prompts)
+
+    def _publish_block(self, sequence: Sequence, index: int) -> None:
+        block_hash = sequence.block_hash(index)
+        for group, table in enumerate(sequence.block_tables):
+            self.pool.publish(table[index // self._scales[group]], (group, block_hash))
 
     def _leaves_a_block(self, sequence: Sequence) -> bool:
         """Whether a window may start in a new block once the sequence has computed one more token."""

@@ -6,9 +6,10 @@ from itertools import accumulate, compress
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata
+from foveal.kernels.layout import BLOCK_SIZE, AttentionMetadata, BlockTables
 from foveal.kernels.transfer import upload
 from foveal.layers.decoder import Batch, Decoder
 from foveal.services.llm.cache.layout import CacheLayout
@@ -30,12 +31,12 @@ class ExecutorConfig:
 
 @dataclass(frozen=True, slots=True)
 class BatchMetadata:
-    """A batch as plain lists, which can be sent to another process. `Batch` and `AttentionMetadata` explain them."""
+    """A batch on the host, which can be sent to another process. `Batch` and `AttentionMetadata` explain it."""
 
-    positions: list[int]
+    positions: list[int] | NDArray[np.int64]
     queries: list[int]
     contexts: list[int]
-    tables: Sequence[Sequence[Sequence[int]]]  # [cache groups][sequences][blocks]
+    tables: Sequence[BlockTables]  # For each cache group.
     horizons: list[int] | None = None
     adapter_rows: dict[str, list[int]] = field(default_factory=dict)
     state_reads: Sequence[int] = ()  # With recurrent layers, as in `AttentionMetadata.for_states`.
@@ -115,5 +116,5 @@ class ModelExecutor:
                 self._kernels.copy_block(tensor, source, target)
 
 
-def integers(values: Sequence[int], device: torch.device, *columns: int) -> Tensor:
-    return upload(np.array(values, np.int64).reshape(-1, *columns), device)
+def integers(values: Sequence[int] | NDArray[np.int64], device: torch.device, *columns: int) -> Tensor:
+    return upload(np.asarray(values, np.int64).reshape(-1, *columns), device)

@@ -6,7 +6,9 @@ the step's tokens are read, so the next step can start from them while they are 
 
 import math
 from array import array
+from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -18,8 +20,6 @@ from foveal.services.llm.sampling.logits import Row, adjust, adjusted_rows
 from foveal.services.llm.sampling.logprobs import store_logprobs, top_logprobs
 from foveal.services.llm.sampling.sampler import MIN_TEMPERATURE, uniforms
 from foveal.services.llm.sampling.truncation import keep_few, keep_top_k, keep_top_p
-
-Floats = NDArray[np.float64]
 
 FAILED = -1  # The token of a row whose logits are not finite.
 
@@ -42,29 +42,75 @@ def bytes_per_vocabulary_entry(rows: int) -> int:
     return 6 * rows + 48 * min(rows, _ROWS_AT_ONCE)
 
 
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """Rows of one kind that are drawn together. Their settings are on the device, each as [rows, 1]."""
+
+    part: slice  # Of `SamplingPlan.random`.
+    rows: Tensor
+    kind: _Truncation
+    largest_k: float
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor | None
+
+
+class SamplingPlan:
+    """What some rows' settings call for. It serves for as many steps as have the same rows."""
+
+    def __init__(self, logits: Tensor, rows: list[Row]) -> None:
+        self.rows = rows
+        # Most rows ask for nothing but a temperature and a truncation.
+        self.special = [(i, rows[i]) for i, (s, _) in enumerate(rows) if not s.shared.plain or s.matcher is not None]
+        asking = [index for index, (sequence, _) in self.special if sequence.request.sampling.logprobs is not None]
+        self.reported = [asking[first : first + _ROWS_AT_ONCE] for first in range(0, len(asking), _ROWS_AT_ONCE)]
+        self.random: list[Row] = []  # The rows that are not greedy, group by group.
+        self.groups: list[_Group] = []
+        table = np.frombuffer(b"".join([sequence.shared.draw_settings for sequence, _ in rows])).reshape(-1, 4)
+        if len(random := (table[:, 0] >= MIN_TEMPERATURE).nonzero()[0]):
+            self._group(logits, random, table[random].T)
+
+    def _group(self, logits: Tensor, indices: NDArray[np.intp], table: NDArray[np.float64]) -> None:
+        """`table` has the `draw_settings` of the rows at `indices`, as [4, rows]."""
+        _, top_k, top_p, _ = table
+        top_k[(top_k <= 0) | (top_k >= logits.shape[1])] = math.inf
+        kinds = np.where(top_p < 1, _Truncation.NUCLEUS.value, _Truncation.NONE.value)
+        kinds[top_k < math.inf] = _Truncation.MANY.value
+        kinds[top_k <= _FEW] = _Truncation.FEW.value
+        order = kinds.argsort(kind="stable")
+        indices, table = indices[order], table.take(order, 1)
+        self.random = [self.rows[index] for index in indices.tolist()]
+        at, settings = upload(indices, logits.device), upload(table[:, :, None], logits.device)
+        end = 0
+        for kind, count in zip(_Truncation, np.bincount(kinds).tolist(), strict=False):
+            start, end = end, end + count
+            at_once = _ROWS_AT_ONCE if kind else _PLAIN_ROWS_AT_ONCE
+            for first in range(start, end, at_once):
+                part = slice(first, min(first + at_once, end))
+                temperature, k, p, least = settings[:, part].unbind()
+                min_p = least.float() if table[3, part].any() else None
+                self.groups.append(_Group(part, at[part], kind, table[1, part].max(), temperature.float(), k, p, min_p))
+
+
 class PendingSample:
     """A step's sampled tokens, which the device may still be computing."""
 
-    def __init__(self, logits: Tensor, rows: list[Row]) -> None:
-        self._rows = rows
-        # Most rows ask for nothing but a temperature and a truncation, so one pass finds the others.
-        special = {
-            index: rows[index] for index, (s, _) in enumerate(rows) if not s.shared.plain or s.matcher is not None
-        }
-        self._reported = _reported_rows(special)
-        self.tokens = _choose(logits, rows, adjusted_rows(special.items()))
+    def __init__(self, logits: Tensor, rows: list[Row] | SamplingPlan) -> None:
+        self._plan = plan = rows if isinstance(rows, SamplingPlan) else SamplingPlan(logits, rows)
+        self.tokens = _choose(logits, plan)
         reports = []
-        for row_batch in self._reported:
+        for row_batch in plan.reported:
             at = upload(np.array(row_batch), logits.device)
-            reports += top_logprobs(logits[at], [rows[index] for index in row_batch], self.tokens[at].clamp(min=0))
+            reports += top_logprobs(logits[at], [plan.rows[i] for i in row_batch], self.tokens[at].clamp(min=0))
         self._download = Download(self.tokens, *reports)
 
     def read(self) -> list[int]:
         """Wait for the tokens, and leave log-probabilities with the sequences that ask for them."""
         tokens: list[int]
         tokens, *reports = self._download.read()
-        for row_batch, *report in zip(self._reported, reports[::3], reports[1::3], reports[2::3], strict=True):
-            store_logprobs([self._rows[index] for index in row_batch], *report)
+        for row_batch, *report in zip(self._plan.reported, reports[::3], reports[1::3], reports[2::3], strict=True):
+            store_logprobs([self._plan.rows[index] for index in row_batch], *report)
         return tokens
 
 
@@ -74,76 +120,53 @@ def next_inputs(token_ids: "array[int]", sampled: Tensor | None, device: torch.d
     A row that has failed gives token 0.
     """
     ids = np.frombuffer(token_ids, np.int64)
-    if sampled is None or not len(sampled):
+    if sampled is None or not (count := sampled.shape[0]):
         return upload(ids, device)
-    rows = ~ids
-    if rows.min() < 0:  # The ids that are known go after the sampled ones.
-        rows = np.where(rows < 0, np.arange(len(sampled), len(sampled) + len(ids)), rows)
-        sampled = torch.cat([sampled, upload(ids, device)])
-    return sampled.index_select(0, upload(rows, device)).clamp_(min=0)
+    if token_ids.tobytes() == _every_row(count):
+        return sampled.clamp(min=0)
+    rows = np.where(ids < 0, ~ids, np.arange(count, count + len(ids)))  # The known ids go after the sampled ones.
+    return torch.cat([sampled, upload(ids, device)]).index_select(0, upload(rows, device)).clamp_(min=0)
 
 
-def _choose(logits: Tensor, rows: list[Row], adjusted: dict[int, Row]) -> Tensor:
+@lru_cache(maxsize=1)
+def _every_row(count: int) -> bytes:
+    """The placeholders of a step that has the rows of the step before."""
+    return (~np.arange(count, dtype=np.int64)).tobytes()
+
+
+def _choose(logits: Tensor, plan: SamplingPlan) -> Tensor:
     """The sampled tokens, or `FAILED`. It leaves `logits` as they are."""
-    if adjusted:
+    if adjusted := adjusted_rows(plan.special):
         logits = logits.to(torch.float32, copy=True)
         adjust(logits, adjusted)
-    table = np.frombuffer(b"".join([s.shared.draw_settings for s, _ in rows])).reshape(-1, 4).T
-    (random,) = (table[0] >= MIN_TEMPERATURE).nonzero()
-    tokens = logits.argmax(-1) if len(random) < len(rows) else logits.new_empty(len(rows), dtype=torch.int64)
-    if len(random):
-        _draw(logits, random, table[:, random], uniforms([rows[index] for index in random.tolist()]), tokens)
+    if not plan.groups:
+        return logits.argmax(-1)
+    quantiles = upload(uniforms(plan.random)[:, None], logits.device)
+    all_random = len(plan.random) == len(plan.rows)
+    if all_random and len(plan.groups) == 1:
+        return _draw(logits, plan.groups[0], quantiles)
+    tokens = logits.new_empty(len(plan.rows), dtype=torch.int64) if all_random else logits.argmax(-1)
+    for group in plan.groups:
+        tokens.index_copy_(0, group.rows, _draw(logits.index_select(0, group.rows), group, quantiles[group.part]))
     return tokens
 
 
-def _reported_rows(rows: dict[int, Row]) -> list[list[int]]:
-    """The rows that ask for log-probabilities, in batches."""
-    indices = [index for index, (sequence, _) in rows.items() if sequence.request.sampling.logprobs is not None]
-    return [indices[first : first + _ROWS_AT_ONCE] for first in range(0, len(indices), _ROWS_AT_ONCE)]
-
-
-def _draw(logits: Tensor, rows: NDArray[np.intp], table: Floats, quantiles: Floats, tokens: Tensor) -> None:
-    """Inverse-CDF sampling of some rows' `tokens`. `table` is their `draw_settings`, as [4, rows]."""
+def _draw(logits: Tensor, group: _Group, quantiles: Tensor) -> Tensor:
+    """Inverse-CDF sampling, with one uniform number for each row, among those that top-k, top-p and min-p leave."""
     vocabulary = logits.shape[1]
-    temperature, top_k, top_p, min_p = table
-    top_k = np.where((top_k > 0) & (top_k < vocabulary), top_k, math.inf)
-    kinds = np.where(top_p < 1, _Truncation.NUCLEUS.value, _Truncation.NONE.value)
-    kinds[top_k < vocabulary] = _Truncation.MANY.value
-    kinds[top_k <= _FEW] = _Truncation.FEW.value
-    order = kinds.argsort(kind="stable")
-    on_host = np.array([temperature, top_k, top_p, min_p, quantiles]).take(order, 1)
-    settings = upload(on_host[:, :, None], logits.device)  # [5, rows, 1]
-    at = upload(rows[order], logits.device)
-
-    end = 0
-    for kind, count in enumerate(np.bincount(kinds).tolist()):
-        start, end = end, end + count
-        at_once = _ROWS_AT_ONCE if kind else _PLAIN_ROWS_AT_ONCE
-        for first in range(start, end, at_once):
-            part = slice(first, min(first + at_once, end))
-            own = at[part]
-            tokens.index_copy_(0, own, _draw_alike(logits, own, _Truncation(kind), settings[:, part], on_host[:, part]))
-
-
-def _draw_alike(logits: Tensor, rows: Tensor, kind: _Truncation, settings: Tensor, on_host: Floats) -> Tensor:
-    """The tokens of some rows of one kind. `on_host` is a copy of `settings`."""
-    temperature, top_k, top_p, min_p, quantile = settings.unbind()
-    probs = (logits.index_select(0, rows) / temperature.float()).softmax(-1)
-    if kind:
-        _truncate(probs, kind, top_k, top_p, on_host[1].max())
-    if on_host[3].any():
-        probs.masked_fill_(probs < min_p.float() * probs.amax(-1, keepdim=True), 0)
+    probs = (logits / group.temperature).softmax(-1)
+    del logits
+    if group.kind is _Truncation.FEW:
+        keep_few(probs, group.top_k, group.top_p, int(group.largest_k))
+    elif group.kind is _Truncation.NUCLEUS:
+        keep_top_p(probs, group.top_p)
+    elif group.kind is _Truncation.MANY:
+        keep_top_k(probs, group.top_k)
+        mass = group.top_p * probs.sum(-1, keepdim=True, dtype=torch.float64)
+        keep_top_p(probs, torch.where(group.top_p < 1, mass, math.inf))
+    if group.min_p is not None:
+        probs.masked_fill_(probs < group.min_p * probs.amax(-1, keepdim=True), 0)
     totals = probs.double().cumsum_(-1)
     total = totals[:, -1:]
-    picks = torch.searchsorted(totals, quantile * total, right=True).clamp_(max=logits.shape[1] - 1)
+    picks = torch.searchsorted(totals, quantiles * total, right=True).clamp_(max=vocabulary - 1)
     return torch.where(total > 0, picks, FAILED).view(-1)  # NaN fails too.
-
-
-def _truncate(probs: Tensor, kind: _Truncation, top_k: Tensor, top_p: Tensor, largest_k: float) -> None:
-    if kind is _Truncation.FEW:
-        keep_few(probs, top_k, top_p, int(largest_k))
-    elif kind is _Truncation.NUCLEUS:
-        keep_top_p(probs, top_p)
-    else:
-        keep_top_k(probs, top_k)
-        keep_top_p(probs, torch.where(top_p < 1, top_p * probs.sum(-1, keepdim=True, dtype=torch.float64), math.inf))

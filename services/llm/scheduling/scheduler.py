@@ -3,13 +3,13 @@
 import itertools
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
 
-from foveal.records import FinishReason, GenerateResponse
+from foveal.records import GenerateResponse
 from foveal.services.llm.cache.hybrid_manager import HybridCacheManager
 from foveal.services.llm.cache.manager import KVCacheManager, PrefixHit
 from foveal.services.llm.ngram_proposer import NgramProposer, choose_drafts
 from foveal.services.llm.scheduling.admission import AdmissionPolicy
+from foveal.services.llm.scheduling.batch import Chunk, ScheduledBatch, Streams
 from foveal.services.llm.scheduling.fairness import client_of, grouped, request_of, round_robin, within_shares
 from foveal.services.llm.scheduling.limits import SchedulerLimits
 from foveal.services.llm.scheduling.waiting import WaitingQueue
@@ -17,18 +17,6 @@ from foveal.services.llm.sequence import PendingEmbeddings, Sequence
 
 _SMALLEST_CHUNK = 16  # Tokens. However long its context, a prompt that has its turn advances by this many.
 _REVIEW_STEPS = 16  # How often to check whether streams have grown enough to give way to a sequence that waits.
-
-
-@dataclass(slots=True)
-class Chunk:
-    """The tokens of one sequence that a step computes. It is not frozen, which would make it far slower to create."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    samples: bool = True  # Whether it ends with the sequence's last token, so that the step gives the next.
-    decodes: bool = True  # Whether it is only the newest token of a stream.
-    draft: tuple[int, ...] = ()  # Speculated tokens after `end`, which are computed too.
 
 
 class Scheduler:
@@ -54,6 +42,7 @@ class Scheduler:
         self._admission = AdmissionPolicy(limits, self.cache, self.waiting, self.running)
         self._fetch = fetch
         self._steps = 0
+        self._streams = Streams()  # Those of the last step.
         self._took_hits: list[Sequence] = []  # Since the last `advance`.
         self._turns = itertools.count(1)
         self._last_prefill: dict[Hashable, tuple[int, Hashable]] = {}  # Each client's latest turn, and its request.
@@ -80,53 +69,49 @@ class Scheduler:
             self._stop(sequence)
         self._admission.forget(sequence)
 
-    def schedule(self) -> list[Chunk]:
-        """The next batch, with its streams first. A batch may be dropped, and its tokens are then scheduled again."""
+    def schedule(self) -> ScheduledBatch:
+        """The next batch. It may be dropped, and its tokens are then scheduled again."""
         self._count_step()
         for sequence in list(self._prompts):  # Another sequence may have computed more of a prompt since the last step.
             self._skip_ahead(sequence, self.cache.match(sequence))
         self._grow()
         if self._may_admit:
             self._admit()
-        batch = [Chunk(s, s.computed, s.computed + 1) for s in self._streams_in_turn()]
-        streams = len(batch)
-        self._add_prompts(batch)
-        if 0 < streams <= self.limits.draft_tokens:  # With more streams, drafts gain less than proposing them costs.
-            self._add_drafts(batch, streams)
-        return batch
+        streams = self._streams_in_turn()
+        chunks = self._prompt_chunks(len(streams))
+        # With more streams, drafts gain less than proposing them costs.
+        if 0 < len(streams) <= self.limits.draft_tokens and (drafted := self._drafts(streams, chunks)):
+            chunks[:0] = drafted.values()
+            streams = [sequence for sequence in streams if sequence not in drafted]
+        if streams != self._streams.sequences:
+            self._streams = Streams(streams)
+        return ScheduledBatch(self._streams, [sequence.computed + 1 for sequence in streams], chunks)
 
-    def record(self, batch: list[Chunk], sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
+    def record(self, batch: ScheduledBatch, sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
         """Both halves at once, for a step that has ended."""
         self.advance(batch)
         return self.resolve(batch, sampled)
 
-    def advance(self, batch: list[Chunk]) -> None:
+    def advance(self, batch: ScheduledBatch) -> None:
         """Count a batch as computed. The device runs steps in order, so it need only have been queued.
 
-        Each sequence that samples gets a placeholder for its next token: `~row`, where `row` is that token's index
-        among those that the step samples. No hash covers a sequence's last token, so none sees a placeholder.
+        Each sequence that samples gets a placeholder for its next token: `~row`, where `row` is its index in
+        `batch.sampling`. No hash covers a sequence's last token, so none sees a placeholder.
         """
         self.cache.confirm()
         self._took_hits.clear()
-        streams = []
         ending = []
-        placeholder = ~0
-        for chunk in batch:
-            sequence = chunk.sequence
-            if chunk.samples:
-                sequence.token_ids.append(placeholder)
-                placeholder -= 1
-                if sequence.leads:
-                    self._prefilled(sequence)
-                if chunk.end + 1 >= sequence.max_length:
-                    ending.append(sequence)
-            if chunk.decodes:
-                streams.append(sequence)
-            elif chunk.draft:  # How much of it counts as computed depends on its tokens.
-                placeholder -= len(chunk.draft)
-            else:
-                self._commit(sequence, chunk.end)
-        self.cache.commit_tokens(streams)
+        for row, sequence in enumerate(batch.sampling):
+            token_ids = sequence.token_ids
+            token_ids.append(~row)
+            if sequence.leads:
+                self._prefilled(sequence)
+            if len(token_ids) >= sequence.max_length:
+                ending.append(sequence)
+        self.cache.commit_tokens(batch.streams.sequences)
+        for chunk in batch.chunks:
+            if not chunk.draft:  # How much of a draft counts as computed depends on the step's tokens.
+                self._commit(chunk.sequence, chunk.end)
         for sequence in ending:  # It ends whatever its token is, so the next step may have its place.
             self.remove(sequence)
 
@@ -140,26 +125,21 @@ class Scheduler:
                 self._preempt(sequence)
         self.cache.withdraw()
 
-    def resolve(self, batch: list[Chunk], sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
-        """`sampled` has a token for each chunk that samples, and one more for each token of its draft."""
+    def resolve(self, batch: ScheduledBatch, sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
+        """`sampled` has a token for each sequence that samples, and one more for each token of its draft."""
         outputs = []
-        row = 0
-        for chunk in batch:
-            if not chunk.samples:
-                continue
-            sequence = chunk.sequence
-            if chunk.draft:
-                tokens, reason = self._verify(chunk, sampled[row : row + 1 + len(chunk.draft)])
-                row += len(chunk.draft)
-            else:
-                tokens = (sampled[row],)
-                reason = sequence.accept(sampled[row])
-            row += 1
+        for sequence, token in zip(batch.streams.sequences, sampled, strict=False):
+            reason = sequence.accept(token)
+            logprobs = (sequence.logprobs[0],) if sequence.logprobs else ()
+            response = GenerateResponse((token,), reason, sequence.cached_tokens, sequence.choice, logprobs)
+            outputs.append((sequence, response))
             if reason:
                 self.remove(sequence)
-            logprobs = tuple(sequence.logprobs[: len(tokens)]) if sequence.logprobs else ()
-            response = GenerateResponse(tokens, reason, sequence.cached_tokens, sequence.choice, logprobs)
-            outputs.append((sequence, response))
+        row = len(outputs)
+        for chunk in batch.chunks:
+            if chunk.samples:
+                outputs.append((chunk.sequence, self._verify(chunk, sampled[row : row + 1 + len(chunk.draft)])))
+                row += 1 + len(chunk.draft)
         self.generated_tokens += len(outputs)
         return outputs
 
@@ -208,6 +188,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._prompts.pop(sequence, None)
+        self._streams = Streams()
         self.cache.free(sequence)
         while sequence.fetches:
             sequence.fetches.pop().drop()
@@ -239,10 +220,10 @@ class Scheduler:
             sequence.turn = next(self._turns)
         return streams
 
-    def _add_prompts(self, batch: list[Chunk]) -> None:
-        """Fill the rest of the step with chunks of prompts."""
+    def _prompt_chunks(self, streams: int) -> list[Chunk]:
+        """Chunks of prompts, to fill the rest of a step that has so many streams."""
         limits = self.limits
-        streams = len(batch)
+        chunks: list[Chunk] = []
         budget: float = limits.step_tokens - streams
         if beside_streams := len(self.running) > len(self._prompts):
             budget = min(budget, max(self._prefill_beside_streams(), streams))
@@ -257,15 +238,16 @@ class Scheduler:
             end = min(sequence.computable(), start + int(max(budget / token_cost, min(budget, _SMALLEST_CHUNK))))
             # A bidirectional run is never split. One that exceeds the budget must be the only prompt chunk in its step.
             if run := sequence.run_around(end):
-                end = run.end if run.offset == start and len(batch) == streams else run.offset
+                end = run.end if run.offset == start and not chunks else run.offset
             hashes = [sequence.block_hash(i) for i in range(start // size, min(end // size, sequence.reusable_blocks))]
             # If this step already computes its next block for another sequence, it waits and reuses that.
             if end > start and not (hashes and hashes[0] in filling) and self.cache.allocate(sequence, end):
-                batch.append(Chunk(sequence, start, end, samples=end == len(sequence.token_ids), decodes=False))
+                chunks.append(Chunk(sequence, start, end, samples=end == len(sequence.token_ids)))
                 filling.update(hashes)
                 budget -= (end - start) * token_cost + beside_streams * limits.read_cost(start)
                 sequence.turn = next(self._turns)
                 self._last_prefill[client_of(sequence)] = sequence.turn, request_of(sequence)
+        return chunks
 
     def _prompts_in_turn(self) -> list[Sequence]:
         """Clients take turns. A client's oldest request, which may be long, takes turns with its shortest.
@@ -293,33 +275,34 @@ class Scheduler:
             return self.limits.prefill_beside_items
         return self.limits.prefill_beside_streams
 
-    def _add_drafts(self, batch: list[Chunk], streams: int) -> None:
-        """Add drafts to the batch's streams. They come last, so they take only tokens and blocks that are left over."""
+    def _drafts(self, streams: list[Sequence], prompts: list[Chunk]) -> dict[Sequence, Chunk]:
+        """The streams that get a draft. Drafts come last, so they take only tokens and blocks that are left over."""
         proposers = []
-        for chunk in batch[:streams]:
-            sequence = chunk.sequence
+        for sequence in streams:
             sequence.proposer = sequence.proposer or NgramProposer(sequence.token_ids, sequence.request.prompt.spans)
             sequence.proposer.follow(sequence.token_ids)
             room = sequence.max_tokens - sequence.generated - 1
             proposers.append((sequence.proposer, room if sequence.matcher is None else 0))  # None under a grammar.
-        rows = sum(chunk.end - chunk.start for chunk in batch)
+        rows = len(streams) + sum(chunk.end - chunk.start for chunk in prompts)
         budget = min(self.limits.draft_tokens, self.limits.step_tokens - rows)
-        for index, draft in enumerate(choose_drafts(proposers, rows, self.limits.step_overhead, budget)):
+        drafts = choose_drafts(proposers, rows, self.limits.step_overhead, budget)
+        drafted = {}
+        for sequence, draft in zip(streams, drafts, strict=True):
+            end = len(sequence.token_ids)
+            while draft and (
+                self.cache.missing_blocks(sequence, end + len(draft)) > self._spare_blocks()
+                or not self.cache.can_speculate(len(draft))
+            ):
+                draft.pop()
             if draft:
-                chunk = batch[index]
-                spare = self._spare_blocks()
-                while draft and (
-                    self.cache.missing_blocks(chunk.sequence, chunk.end + len(draft)) > spare
-                    or not self.cache.can_speculate(len(draft))
-                ):
-                    draft.pop()
-                self.cache.allocate(chunk.sequence, chunk.end + len(draft))
-                batch[index] = replace(chunk, decodes=not draft, draft=tuple(draft))
+                self.cache.allocate(sequence, end + len(draft))
+                drafted[sequence] = Chunk(sequence, end - 1, end, draft=tuple(draft))
+        return drafted
 
     # Recording computed tokens.
 
-    def _verify(self, chunk: Chunk, sampled: list[int]) -> tuple[tuple[int, ...], FinishReason | None]:
-        """Accept the sampled tokens up to the first that differs from the draft. Returns them and any finish reason."""
+    def _verify(self, chunk: Chunk, sampled: list[int]) -> GenerateResponse:
+        """Accept a chunk's sampled tokens, up to the first that differs from its draft."""
         sequence = chunk.sequence
         accepted = 0
         reason = sequence.accept(sampled[0])
@@ -327,11 +310,15 @@ class Scheduler:
             accepted += 1
             sequence.token_ids.append(sampled[accepted])
             reason = sequence.accept(sampled[accepted])
-        self._commit(sequence, chunk.end + accepted)
-        self.generated_tokens += accepted
-        self.tokens_drafted += len(chunk.draft)
-        self.tokens_accepted += accepted
-        return tuple(sampled[: accepted + 1]), reason
+        if chunk.draft:
+            self._commit(sequence, chunk.end + accepted)
+            self.generated_tokens += accepted
+            self.tokens_drafted += len(chunk.draft)
+            self.tokens_accepted += accepted
+        if reason:
+            self.remove(sequence)
+        tokens, logprobs = tuple(sampled[: accepted + 1]), tuple(sequence.logprobs[: accepted + 1])
+        return GenerateResponse(tokens, reason, sequence.cached_tokens, sequence.choice, logprobs)
 
     def _prefilled(self, sequence: Sequence) -> None:
         """The request's other choices go to the head of the queue, while the prompt's blocks are sure to be cached."""

@@ -87,7 +87,7 @@ async def test_an_error_comes_at_once_and_after_the_tokens_before_it(llama):
     async with driven(llama, NEVER, 1) as (driver, gate), generate(driver, 40) as stream:
         await anext(stream)
         run = driver.engine.runner.run
-        driver.engine.runner.run = lambda batch: run(batch) if batch[0].end < 9 else 1 / 0
+        driver.engine.runner.run = lambda batch: run(batch) if batch.ends[0] < 9 else 1 / 0
         gate.release(40)
         missing = 5
         while missing:

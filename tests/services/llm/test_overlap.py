@@ -102,9 +102,8 @@ def test_steps_with_chunks_media_and_grammars_are_queued_ahead_and_change_no_tok
     traffic = Traffic(server := Server(case, max_num_batched_tokens=64), requests)
     assert traffic.run() == expected
     assert len(traffic.queued) > 0.9 * server.engine.steps
-    assert any(batch[0].decodes and batch[-1].end - batch[-1].start > 1 for batch in traffic.queued)
-    streams = [chunk.sequence for batch in traffic.queued for chunk in batch if chunk.decodes]
-    assert any(sequence.matcher for sequence in streams)
+    assert any(batch.ends and chunk.end - chunk.start > 1 for batch in traffic.queued for chunk in batch.chunks)
+    assert any(sequence.matcher for batch in traffic.queued for sequence in batch.streams.sequences)
 
 
 def test_a_sequence_may_be_preempted_while_its_token_is_on_the_device(case, requests, expected, queued):
@@ -168,7 +167,9 @@ def test_queued_sequences_may_leave_come_back_or_wait_for_a_mask(case, requests,
     assert aborted
 
 
-@pytest.mark.parametrize("slow_mask_seconds", [1, -1], ids=["quick masks", "slow masks"])
+@pytest.mark.parametrize(
+    "slow_mask_seconds", [1, pytest.param(-1, marks=pytest.mark.exhaustive)], ids=["quick", "slow"]
+)
 async def test_a_grammars_masks_are_computed_off_the_engines_thread_while_its_step_is_queued(
     tmp_path, smollm, monkeypatch, slow_mask_seconds
 ):

@@ -15,6 +15,7 @@ from foveal.services.llm import sizing
 from foveal.services.llm.engine import Engine
 from foveal.services.llm.execution.executor import ExecutorConfig, ModelExecutor
 from foveal.services.llm.execution.model_runner import ModelRunner
+from foveal.services.llm.scheduling.batch import ScheduledBatch
 from foveal.settings import MIB, Settings
 
 WORST_IMAGE = 17 * 16
@@ -82,7 +83,7 @@ def test_the_logits_of_drafts_stay_within_what_was_set_aside(tiny_vlm, dtype):
     (chunk,) = engine.scheduler.schedule()
     engine.scheduler.cache.allocate(chunk.sequence, 32)
     with PeakMemory() as memory:
-        engine._sample([replace(chunk, draft=(5,) * engine.scheduler.limits.draft_tokens)])
+        engine._sample(ScheduledBatch.of([replace(chunk, draft=(5,) * engine.scheduler.limits.draft_tokens)]))
     without, with_drafts = (
         sizing._step_bytes(engine.decoder, 32, replace(settings, speculative=s)) for s in (None, "ngram")
     )
@@ -102,9 +103,8 @@ def test_the_largest_step_stays_within_what_was_set_aside(tiny_vlm):
         engine.scheduler.add(engine.prepare(GenerateRequest(prompt, sampling=Sampling(temperature=0))))
     with PeakMemory() as memory:
         # It may hold a step's tensors from the start.
-        engine.runner = ModelRunner(
-            engine.decoder, ModelExecutor(engine.decoder, ExecutorConfig(engine.cache_layout, 256, 4096))
-        )
+        executor = ModelExecutor(engine.decoder, ExecutorConfig(engine.cache_layout, 256, 4096))
+        engine.runner = ModelRunner(engine.decoder, executor, engine.cache_layout.windows)
         assert len(engine.step()) == 8
     config = engine.decoder.config
     caches = config.layers * 2 * engine.kernels.allocate_kv(256, config.kv_heads, config.head_dim).keys.nbytes

@@ -9,7 +9,7 @@ import torch
 from foveal.errors import FovealError
 from foveal.kernels.reference import Kernels
 from foveal.services.llm.engine import Engine
-from foveal.services.llm.execution import graphs
+from foveal.services.llm.execution import graphs, inputs
 from foveal.services.llm.sampling.device_sampler import PendingSample
 from foveal.settings import Settings
 from support.decoders import PROMPTS, answers, expected_tokens, request, responses, tiny_qwen3
@@ -95,6 +95,17 @@ def test_the_next_step_is_queued_before_this_ones_tokens_are_read(model, queued,
     assert events == ["run", *["start", "run", "read"] * 3, "start", "read"]
 
 
+def test_block_tables_are_kept_between_steps_and_follow_the_streams(tmp_path, queued, monkeypatch):
+    """The streams enter new blocks at different steps. Only a longer longest table, or a departure, rebuilds them."""
+    checkpoint, built, padded_tables = tiny_qwen3(tmp_path, use_sliding_window=False), [], inputs.padded_tables
+    monkeypatch.setattr(inputs, "padded_tables", lambda tables: built.append(len(tables)) or padded_tables(tables))
+    engine = start(checkpoint, max_num_batched_tokens=200)
+    counts = [40, 20, 40, 40, 40]
+    actual = answers(engine, [request(prompt, max_tokens=n) for prompt, n in zip(PROMPTS, counts, strict=True)])
+    assert actual == [tokens[:n] for tokens, n in zip(expected_tokens(checkpoint, PROMPTS, 40), counts, strict=True)]
+    assert built == [5, 5, 4, 4]
+
+
 def test_a_sequence_that_leaves_while_its_step_is_queued_gets_no_token_and_can_come_back(model, queued):
     engine = start(model)
     sequences = [engine.prepare(request(prompt)) for prompt in PROMPTS[:2]]
@@ -134,4 +145,4 @@ def test_a_decode_step_waits_for_the_gpu_only_to_read_its_tokens(model):
         engine.runner.run(engine.scheduler.schedule(), pending.tokens)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(pending.read()) == sum(chunk.samples for chunk in batch)
+    assert len(pending.read()) == len(batch.sampling)
