@@ -77,7 +77,7 @@ def test_the_compiled_search_finds_scales_as_good_as_the_references(kernels, bit
     errors = [
         (each.dequantize() - weight).norm() for each in (compiled, to_rotated_integers(weight, bits, compiled.group))
     ]
-    assert errors[0] == pytest.approx(errors[1], rel=1e-3)
+    assert errors[0].item() == pytest.approx(errors[1].item(), rel=1e-3)
     assert not compiled.dequantize()[3].any()
 
 
