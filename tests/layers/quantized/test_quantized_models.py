@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from auto_round import AutoRound
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, SamplingParams
@@ -40,6 +41,23 @@ def start(checkpoint, **settings):
     return closing(Engine(checkpoint, Settings("", **defaults | settings), fetch=None))
 
 
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def assert_answers_as(checkpoint, model):
+    """A model cut short may repeat one token, so the log probabilities are compared too."""
+    options = {"do_sample": False, "max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(torch.tensor([PROMPTS[2]]), **options)
+    logprobs = torch.cat(expected.logits).log_softmax(1).amax(1).tolist()
+    for kernels in "auto", "reference":
+        with start(checkpoint, kernels=kernels) as engine:
+            (outputs,) = responses(engine, [request(PROMPTS[2], max_tokens=6, logprobs=0)])
+        assert [token for each in outputs for token in each.token_ids] == expected.sequences[0, -6:].tolist()
+        ours = [entry.chosen.logprob for each in outputs for entry in each.logprobs]
+        assert ours == pytest.approx(logprobs, abs=2e-4)
+
+
 @pytest.fixture(autouse=True)
 def _every_tensor_is_read(caplog):
     yield
@@ -52,17 +70,31 @@ def real(smollm, tmp_path_factory):
     return cut_smollm(smollm, tmp_path_factory.mktemp("smollm"))
 
 
-@pytest.mark.parametrize("format", some(FORMATS, "fp8-short-blocks", "ct-nvfp4", "awq"))
+@pytest.mark.parametrize("format", some(FORMATS, "fp8-short-blocks", "awq"))
 def test_real_weights_give_transformers_tokens_on_both_kinds_of_kernels(real, tmp_path, format):
     made = quantize(real, tmp_path, {f"{PROJECTIONS}|lm_head": FORMATS[format]()})
     assert len(made.names) == 15
-    model = transformers.AutoModelForCausalLM.from_pretrained(made.dense.folder, dtype=torch.float32)
-    prompt = PROMPTS[2]
-    expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=6, eos_token_id=None)[0, -6:]
-    assert len(set(expected.tolist())) > 2
-    for kernels in "auto", "reference":
-        with start(made.checkpoint, kernels=kernels) as engine:
-            assert answers(engine, [request(prompt, max_tokens=6)]) == [expected.tolist()]
+    assert_answers_as(made.checkpoint, load(made.dense.folder))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", ["auto_round", "auto_round:gptqmodel", "auto_gptq", "auto_awq"])
+def test_what_auto_round_exports_gives_the_tokens_of_its_rounded_weights(real, smollm, tmp_path, format):
+    """The tool writes the whole checkpoint here, with its config. One kind of layer stays dense."""
+
+    def export(format):
+        options = {"bits": 4, "group_size": 64, "sym": symmetric, "iters": 0, "disable_opt_rtn": True, "amp": False}
+        tool = AutoRound(load(real.folder), smollm.tokenizer, ignore_layers="o_proj", device_map="cpu", **options)
+        tool.quantize_and_save(str(tmp_path / format), format=format)
+        return next((tmp_path / format).rglob("config.json")).parent
+
+    symmetric = format in ("auto_round", "auto_gptq")
+    checkpoint = Checkpoint(export(format))
+    weights = weights_of(checkpoint)
+    assert sum(map(weights.is_quantized, weights.sources)) == 12
+    rounded = load(real.folder)
+    rounded.load_state_dict(load_file(export("fake") / "model.safetensors"))
+    assert_answers_as(checkpoint, rounded)
 
 
 @pytest.mark.parametrize("format", ["awq", "gptq-act-order"])
@@ -79,7 +111,7 @@ def test_the_commonest_downloads_start_with_default_flags(tmp_path, format, dtyp
     made = quantize(base, tmp_path, {PROJECTIONS: FORMATS[format]()})
     checkpoint = with_tensors(made.checkpoint, tmp_path / "half", as_published)
     checkpoint = edited(checkpoint, tmp_path / "published", "config.json", lambda config: config | {"dtype": dtype})
-    model = transformers.AutoModelForCausalLM.from_pretrained(made.dense.folder)
+    model = load(made.dense.folder)
     expected = model(torch.tensor([PROMPTS[2]])).logits[0, -1].log_softmax(0)
     with start(checkpoint, dtype="auto") as engine:
         ((output,),) = responses(engine, [request(PROMPTS[2], max_tokens=1, logprobs=20)])
@@ -93,7 +125,7 @@ def test_two_shards_with_act_order_and_an_adapter_give_pefts_tokens(tmp_path):
     assert len(made.names) == 14
     expected = expected_tokens(made.dense, PROMPTS[1:3], 12)
     lora = peft.LoraConfig(target_modules="all-linear", r=3, init_lora_weights=False)
-    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(made.dense.folder), lora)
+    adapted = peft.get_peft_model(load(made.dense.folder), lora)
     adapted.save_pretrained(tmp_path / "mine")
     expected.append(adapted.generate(torch.tensor([PROMPTS[2]]), do_sample=False, max_new_tokens=12)[0, -12:].tolist())
     assert expected[2] != expected[1]
@@ -116,7 +148,7 @@ def assert_logits_equal(model, made):
     torch.testing.assert_close(ours[1], theirs[1], atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", some(MODELS, "Qwen3.5-4B", "gemma-4-E2B-it"))
+@pytest.mark.parametrize("name", some(MODELS, "gemma-4-E2B-it"))
 def test_every_family_runs_with_all_of_its_matrices_quantized(tmp_path, name):
     """The towers, the routers, the embeddings and the head too. A scale for each row suits any shape."""
     model = with_few_experts(name)
@@ -155,6 +187,7 @@ def test_experts_stay_quantized_in_each_published_layout(tmp_path, case):
     assert_logits_equal(model, made)
 
 
+@pytest.mark.exhaustive
 def test_gemma_4s_experts_are_found_under_moe(tmp_path):
     model = with_few_experts("gemma-4-26B-A4B-it")
     made = quantize(write(model, tmp_path / "base"), tmp_path, {EXPERTS: FORMATS["modelopt-nvfp4"]()})

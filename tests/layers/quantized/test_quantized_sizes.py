@@ -43,7 +43,7 @@ def checked_bytes(checkpoint, settings):
     return parts["Decoder's weights"], parts["Tower's weights"]
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("format", ["gptq-act-order", "fp8-block", "ct-nvfp4"])
 def test_a_quantized_mixture_and_its_tower_are_checked_at_their_loaded_size(tmp_path, format, kernels):
     fields = {"text_config": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}}
@@ -57,7 +57,7 @@ def test_a_quantized_mixture_and_its_tower_are_checked_at_their_loaded_size(tmp_
     assert footprint.weights == pytest.approx(loaded[1], rel=0.01)
 
 
-@pytest.mark.parametrize("quantization", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize("quantization", ["int4", "int8", pytest.param("fp8", marks=pytest.mark.exhaustive)])
 def test_quantizing_at_load_is_checked_and_budgeted_at_its_loaded_size(smollm, tmp_path, quantization):
     checkpoint = cut_smollm(smollm, tmp_path)
     settings = Settings("", device="cpu", quantization=quantization, max_model_len=1024)

@@ -27,6 +27,8 @@ def run(settings: Settings) -> None:
         needs_tokenizer=needs_tokenizer,
         model_impl=settings.model_impl,
         fetch_weights=False,
+        tokenizer=settings.tokenizer,
+        cache_dir=settings.cache_dir,
     )
     family = Family.of(found)
     family.check()

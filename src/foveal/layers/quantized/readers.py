@@ -50,8 +50,10 @@ class LayerReader:
     def _matrix(self, index: int | None) -> QuantizedWeight:
         layer = self._layer
         codes = self._codes(index)
-        if (order := self._order(index)) is not None:
-            codes = codes[:, order]
+        order = self._order(index)
+        if order is not None and not codes.is_meta:  # NumPy gathers bytes six times as fast as torch does.
+            stored = codes.view(torch.uint8).numpy()
+            codes = torch.from_numpy(stored.take(order.numpy(), 1)).view(codes.dtype)
         scales = self._scales(index)
         weight = QuantizedWeight(codes, layer.bits, layer.block[1], scales, self._zeros(index), order=order)
         if layer.packing is not Packing.FLOAT4:
