@@ -72,6 +72,7 @@ def _gemlite(x: Tensor, matrix: WordMatrix) -> Tensor:
     tokens = len(x)
     if padding := (1 << (tokens - 1).bit_length()) - tokens:
         x = F.pad(x, (0, 0, 0, padding))
+    zeros: Tensor | None
     if matrix.offsets is not None:
         zeros, modes = matrix.offsets, (_NO_ROW_SCALE, _TIMES_SCALES_PLUS_ZEROS)
     elif matrix.group == matrix.columns:
