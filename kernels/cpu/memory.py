@@ -12,12 +12,14 @@ from contextlib import suppress
 from functools import cache
 from math import prod
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
 
 HUGE_PAGE = 2 * 2**20
 _ALWAYS_MAPPED = 32 * 2**20  # glibc maps a block of this size afresh for every allocation.
+_MLOCK_ONFAULT = 1  # A plain mlock would copy every page of a private map.
 
 
 def empty_in_huge_pages(like: Tensor, *shape: int) -> Tensor:
@@ -49,7 +51,8 @@ def empty_activation(dtype: torch.dtype, *shape: int) -> Tensor:
 def map_file(descriptor: int, size: int, is_sparse: bool) -> Tensor:
     """A file's first bytes. Unlike a map from Python's `mmap`, this holds no descriptor, of which a model has too few.
 
-    Where `is_sparse`, a read brings in only the page that it touches.
+    Where `is_sparse`, a read brings in only the page that it touches. Otherwise pages are locked once they are read,
+    as far as `ulimit -l` allows, so that other programs' files do not evict them.
     """
     try:
         storage = torch.UntypedStorage.from_file(f"/dev/fd/{descriptor}", False, size)
@@ -58,7 +61,9 @@ def map_file(descriptor: int, size: int, is_sparse: bool) -> Tensor:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         for advice in (mmap.MADV_RANDOM, mmap.MADV_NOHUGEPAGE) if is_sparse else (mmap.MADV_HUGEPAGE,):
             _advise(storage.data_ptr(), size, advice)
-    return torch.empty(0, dtype=torch.uint8).set_(storage)
+    if not is_sparse and (lock := getattr(ctypes.CDLL(None), "mlock2", None)):
+        lock(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size), _MLOCK_ONFAULT)
+    return torch.empty(0, dtype=torch.uint8).set_(cast(torch.UntypedStorage, storage))
 
 
 def in_fastest_pages(mapped: Tensor) -> Tensor:
