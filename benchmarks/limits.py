@@ -52,7 +52,7 @@ def _int8_product(rows: int, inputs: int, outputs: int) -> Callable[[], object]:
     left = torch.randint(0, 128, (rows, inputs), dtype=torch.uint8)
     right = torch.ops.onednn.qlinear_prepack(torch.randint(-64, 64, (outputs, inputs), dtype=torch.int8), left.shape)
     scales, zeros = torch.ones(outputs), torch.zeros(outputs, dtype=torch.int64)
-    output = (None, 1.0, 0, torch.float32, "none", [], "")  # No bias, no requantizing, and no activation.
+    output = (None, 1.0, 0, torch.float32, "none", list[float](), "")  # No bias, no requantizing, and no activation.
     return partial(torch.ops.onednn.qlinear_pointwise, left, 1.0, 0, right, scales, zeros, *output)
 
 
