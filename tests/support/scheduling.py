@@ -102,6 +102,8 @@ class Simulation:
         """Schedule a batch and compute it. Its placeholders stand for tokens in `unresolved`."""
         scheduler = self.scheduler
         batch = list(scheduled := scheduler.schedule())
+        if scheduled.repeats and unresolved:
+            assert [chunk.sequence.token_ids[-1] for chunk in batch] == [~row for row in range(len(unresolved))]
         lone_run = (
             batch and Run(batch[-1].start, batch[-1].end - batch[-1].start) in batch[-1].sequence.bidirectional_runs
         )

@@ -108,8 +108,8 @@ class KVCacheManager:
         if missing > self.pool.available:
             return False
         if missing:
-            for table, scale in zip(self._tables(sequence), self._scales, strict=True):
-                while len(table) * scale * sequence.block_size < end:
+            for group, table in enumerate(self._tables(sequence)):
+                while len(table) * self._scales[group] * sequence.block_size < end:
                     table.append(self.pool.allocate())
         return True
 

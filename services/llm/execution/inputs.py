@@ -53,23 +53,28 @@ class StreamInputs:
         return [self._matrices.get(group, tables) for group, tables in enumerate(self.tables)]
 
 
-def gather(
-    batch: ScheduledBatch, config: DecoderConfig, windows: tuple[int, ...]
-) -> "tuple[array[int], BatchMetadata]":
-    """The batch's token ids, and its metadata. `windows` has each cache group's sliding window.
+def token_ids_of(batch: ScheduledBatch) -> "array[int]":
+    token_ids = array("q", [sequence.token_ids[-1] for sequence in batch.streams.sequences])
+    for chunk in batch.chunks:
+        token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
+        token_ids.extend(chunk.draft)
+    return token_ids
+
+
+def metadata_of(batch: ScheduledBatch, config: DecoderConfig, windows: tuple[int, ...]) -> BatchMetadata:
+    """`windows` has each cache group's sliding window.
 
     Chunks are gathered in Python lists, because on a CPU the pass over the weights has pushed PyTorch's code out of
     the cache, which makes each tensor operation here slow.
     """
     streams = batch.streams
     inputs = streams.inputs = streams.inputs or StreamInputs(streams.sequences, windows)
-    token_ids = array("q", [sequence.token_ids[-1] for sequence in streams.sequences])
     indices = np.array(batch.ends, np.int64) - 1
     queries = [1] * len(batch.ends)
     states = _state_slots(batch)
     if not batch.chunks:
         decode = inputs.positions(indices, config.axes), queries, batch.ends, inputs.matrices(indices)
-        return token_ids, BatchMetadata(*decode, None, inputs.adapter_rows, *states, outputs=queries)
+        return BatchMetadata(*decode, None, inputs.adapter_rows, *states, outputs=queries)
 
     positions = inputs.positions(indices, config.axes).tolist()
     contexts = batch.ends.copy()
@@ -79,16 +84,14 @@ def gather(
     for chunk in batch.chunks:
         sequence = chunk.sequence
         end = chunk.end + len(chunk.draft)
-        first_row = len(token_ids)
-        token_ids += sequence.token_ids[chunk.start : chunk.end]
-        token_ids.extend(chunk.draft)
+        first_row = len(positions) // config.axes
         positions += sequence.positions(chunk.start, end, config.axes)
         queries.append(end - chunk.start)
         contexts.append(end)
         outputs.append(1 + len(chunk.draft) if chunk.samples else 0)
         bidirectional |= bool(sequence.bidirectional_runs) and chunk.start < sequence.bidirectional_runs[-1].end
         if sequence.request.adapter:
-            adapter_rows.setdefault(sequence.request.adapter, []).extend(range(first_row, len(token_ids)))
+            adapter_rows.setdefault(sequence.request.adapter, []).extend(range(first_row, first_row + queries[-1]))
     horizons = run_starts = None
     if bidirectional:
         ranges = [(chunk.sequence, chunk.start, chunk.end + len(chunk.draft)) for chunk in batch.chunks]
@@ -96,9 +99,7 @@ def gather(
         if not config.window_in_runs:
             run_starts = indices.tolist() + [each for s, *edges in ranges for each in s.run_starts(*edges)]
     tables = [own + [c.sequence.block_tables[group] for c in batch.chunks] for group, own in enumerate(inputs.tables)]
-    return token_ids, BatchMetadata(
-        positions, queries, contexts, tables, horizons, adapter_rows, *states, outputs, run_starts
-    )
+    return BatchMetadata(positions, queries, contexts, tables, horizons, adapter_rows, *states, outputs, run_starts)
 
 
 def _state_slots(batch: ScheduledBatch) -> tuple[list[int], dict[int, int]]:

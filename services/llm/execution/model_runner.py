@@ -5,7 +5,7 @@ from torch import Tensor
 
 from foveal.layers.decoder import Decoder
 from foveal.services.llm.execution.executor import ModelExecutor, integers
-from foveal.services.llm.execution.inputs import gather
+from foveal.services.llm.execution.inputs import metadata_of, token_ids_of
 from foveal.services.llm.execution.tensor_parallel import TensorParallelExecutor
 from foveal.services.llm.sampling.device_sampler import next_inputs
 from foveal.services.llm.scheduling.batch import Chunk, ScheduledBatch
@@ -31,8 +31,11 @@ class ModelRunner:
         Running a batch again does no harm. In one that was planned a step ahead, a sequence may end in a placeholder,
         which stands for a token in `sampled`.
         """
-        token_ids, metadata = gather(batch, self.decoder.config, self._windows)
-        x = self.decoder.embed(next_inputs(token_ids, sampled, self.device))
+        metadata = metadata_of(batch, self.decoder.config, self._windows)
+        if batch.repeats and sampled is not None:
+            x = self.decoder.embed(sampled.clamp(min=0))  # A row that has failed gives token 0.
+        else:
+            x = self.decoder.embed(next_inputs(token_ids_of(batch), sampled, self.device))
         deep_streams = None
         if any(chunk.sequence.fetches for chunk in batch.chunks):
             deep_streams = self._place_items(x, batch)

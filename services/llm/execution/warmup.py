@@ -95,8 +95,7 @@ def _run_sampler(decoder: Decoder, rows: int) -> None:
     for sequence in (*map(_sequence, (every_option, large_bias, *truncated)), with_grammar, plain):
         PendingSample(logits, [(sequence, (0,))] * rows)
     PendingSample(logits, [(_sequence(Sampling(temperature=row % 2)), ()) for row in range(rows)])
-    for ids in ([0, *[~0] * rows], [~row for row in range(rows)]):
-        next_inputs(array("q", ids), token_ids, decoder.kernels.device)
+    next_inputs(array("q", [0, *[~0] * rows]), token_ids, decoder.kernels.device)
 
 
 def _sequence(sampling: Sampling) -> Sequence:

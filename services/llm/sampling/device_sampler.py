@@ -8,7 +8,6 @@ import math
 from array import array
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -122,16 +121,8 @@ def next_inputs(token_ids: "array[int]", sampled: Tensor | None, device: torch.d
     ids = np.frombuffer(token_ids, np.int64)
     if sampled is None or not (count := sampled.shape[0]):
         return upload(ids, device)
-    if token_ids.tobytes() == _every_row(count):
-        return sampled.clamp(min=0)
     rows = np.where(ids < 0, ~ids, np.arange(count, count + len(ids)))  # The known ids go after the sampled ones.
     return torch.cat([sampled, upload(ids, device)]).index_select(0, upload(rows, device)).clamp_(min=0)
-
-
-@lru_cache(maxsize=1)
-def _every_row(count: int) -> bytes:
-    """The placeholders of a step that has the rows of the step before."""
-    return (~np.arange(count, dtype=np.int64)).tobytes()
 
 
 def _choose(logits: Tensor, plan: SamplingPlan) -> Tensor:

@@ -38,6 +38,7 @@ class ScheduledBatch:
     streams: Streams
     ends: list[int]  # Each stream's length. The step computes the last of those tokens.
     chunks: list[Chunk]  # Of prompts, and of streams that have a draft.
+    repeats: bool = False  # Whether it and the step before have the same streams, and no chunks.
 
     @classmethod
     def of(cls, chunks: list[Chunk]) -> "ScheduledBatch":

@@ -42,7 +42,8 @@ class Scheduler:
         self._admission = AdmissionPolicy(limits, self.cache, self.waiting, self.running)
         self._fetch = fetch
         self._steps = 0
-        self._streams = Streams()  # Those of the last step.
+        self._streams = Streams()  # Those that were last scheduled.
+        self._decoded: Streams | None = None  # Those that were last advanced, if their step had no chunks.
         self._took_hits: list[Sequence] = []  # Since the last `advance`.
         self._turns = itertools.count(1)
         self._last_prefill: dict[Hashable, tuple[int, Hashable]] = {}  # Each client's latest turn, and its request.
@@ -85,7 +86,8 @@ class Scheduler:
             streams = [sequence for sequence in streams if sequence not in drafted]
         if streams != self._streams.sequences:
             self._streams = Streams(streams)
-        return ScheduledBatch(self._streams, [sequence.computed + 1 for sequence in streams], chunks)
+        ends = [sequence.computed + 1 for sequence in streams]
+        return ScheduledBatch(self._streams, ends, chunks, repeats=self._streams is self._decoded and not chunks)
 
     def record(self, batch: ScheduledBatch, sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
         """Both halves at once, for a step that has ended."""
@@ -100,6 +102,7 @@ class Scheduler:
         """
         self.cache.confirm()
         self._took_hits.clear()
+        self._decoded = None if batch.chunks else batch.streams
         ending = []
         for row, sequence in enumerate(batch.sampling):
             token_ids = sequence.token_ids
@@ -129,12 +132,11 @@ class Scheduler:
         """`sampled` has a token for each sequence that samples, and one more for each token of its draft."""
         outputs = []
         for sequence, token in zip(batch.streams.sequences, sampled, strict=False):
-            reason = sequence.accept(token)
+            if reason := sequence.accept(token):
+                self.remove(sequence)
             logprobs = (sequence.logprobs[0],) if sequence.logprobs else ()
             response = GenerateResponse((token,), reason, sequence.cached_tokens, sequence.choice, logprobs)
             outputs.append((sequence, response))
-            if reason:
-                self.remove(sequence)
         row = len(outputs)
         for chunk in batch.chunks:
             if chunk.samples:
@@ -189,6 +191,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._prompts.pop(sequence, None)
         self._streams = Streams()
+        self._decoded = None
         self.cache.free(sequence)
         while sequence.fetches:
             sequence.fetches.pop().drop()
