@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -54,6 +56,15 @@ def test_a_header_is_parsed_once_even_by_services_that_start_together(file, monk
     assert Checkpoint.find(str(file)).declared == CONFIG
 
 
+def test_the_first_start_imports_no_torch_and_the_second_no_library_at_all(file):
+    script = (
+        "import sys; from foveal.checkpoint import Checkpoint; Checkpoint.find(sys.argv[1]).fingerprint; "
+        "print(*sorted(sys.modules.keys() & {'gguf', 'torch', 'transformers'}))"
+    )
+    imported = [subprocess.check_output([sys.executable, "-c", script, file], text=True).split() for _ in range(2)]
+    assert imported == [["gguf", "transformers"], []]
+
+
 def test_a_cache_that_cannot_be_made_does_not_stop_a_start(file):
     assert Checkpoint.find(str(file), cache_dir=str(file / "below-a-file")).weight_files == [file]
 
@@ -99,6 +110,12 @@ def test_a_file_that_is_replaced_or_removed_is_not_read_at_its_old_offsets(file)
     file.unlink()
     with pytest.raises(StartupError, match="has been moved or removed"):
         weights_of(Checkpoint(folder))
+
+
+def test_layers_for_multi_token_prediction_are_skipped(file):
+    names = Checkpoint.find(str(file)).tensors.keys()
+    extra = {"blk.1.nextn.enorm.weight": np.ones(32, np.float32)}
+    assert Checkpoint.find(str(tiny_gguf(file, {"qwen2.nextn_predict_layers": 1}, extra=extra))).tensors.keys() == names
 
 
 def test_safetensors_win_over_gguf_files_in_the_same_folder(file):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.checkpoint import hub
-from foveal.checkpoint.folder import Checkpoint
+from foveal.checkpoint.folder import Checkpoint, import_transformers_without_torch
 from foveal.checkpoint.gguf import matching
 from foveal.checkpoint.gguf.architectures import ARCHITECTURES
 from foveal.checkpoint.gguf.base_model import BaseModel
@@ -84,6 +84,7 @@ class Assembly:
 
 
 def _verify(folder: Path) -> None:
+    import_transformers_without_torch()  # This may be the gateway. No GGUF model runs transformers' modules.
     checkpoint = Checkpoint(folder)
     matching.check_config(checkpoint.gguf_headers, checkpoint.config)
     matching.check_tokenizer(checkpoint.gguf_headers[0], checkpoint.json("tokenizer.json"))

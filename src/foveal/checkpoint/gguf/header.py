@@ -47,7 +47,7 @@ class GgufHeader:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "GgufHeader":
         tensors = {name: StoredTensor(**x | {"shape": tuple(x["shape"])}) for name, x in fields["tensors"].items()}
-        return cls(**fields | {"tensors": tensors})
+        return replace(cls(**fields), tensors=tensors)
 
     @property
     def name(self) -> str:
