@@ -7,7 +7,7 @@ import torch
 
 from foveal import LLM, SamplingParams
 from foveal.kernels.layout import BLOCK_SIZE
-from foveal.kernels.reference import Kernels
+from foveal.kernels.reference import Kernels, Matrix
 from foveal.layers.shard import Share
 from foveal.records import Emitted
 from foveal.resources.weight_sizes import WeightSizes
@@ -88,7 +88,12 @@ def test_an_adapter_equals_peft_beside_the_base_model_after_a_gpus_warm_up(case,
 def test_the_weights_on_other_gpus_are_those_that_the_first_shard_lacks(case, monkeypatch):
     def held(share):
         sizes = []
-        monkeypatch.setattr(Kernels, "pack", lambda _, weight, *rest: sizes.append(weight.numel()))
+
+        def pack(_, weight, *rest):
+            sizes.append(weight.numel())
+            return Matrix(weight, None, *weight.shape[::-1])
+
+        monkeypatch.setattr(Kernels, "pack", pack)
         monkeypatch.setattr(Kernels, "pack_stack", lambda _, matrices, count: sizes.extend(map(torch.numel, matrices)))
         load_decoder(case.checkpoint, Kernels(torch.device("cpu"), torch.float32), Settings(""), share)
         return sum(sizes)

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from foveal.checkpoint import Checkpoint
-from foveal.errors import StartupError
 from foveal.families import Family
 from foveal.kernels.reference import Kernels
 from foveal.layers.weights import Weights
@@ -37,7 +36,6 @@ INERT = re.compile(
 )
 # The tensors that a published checkpoint has and no forward pass of transformers uses.
 UNUSED = re.compile(r"vision_model\.(post_layernorm|encoder\.layers\.23)\.|audio_bos_eos_token")
-REFUSED = {"Qwen2-VL": "quantized", "Qwen2.5-Omni": "quantized"}
 
 
 def flat(fields, prefix=""):
@@ -99,18 +97,8 @@ def test_the_stated_weight_names_are_the_published_ones(index):
     assert kinds(shapes_of(checkpoint)) == kinds(published)
 
 
-@pytest.mark.parametrize("name", [name for name in FOLDERS if name in REFUSED])
-def test_a_published_config_that_cannot_be_served_is_refused_by_name(name):
-    def start(checkpoint):
-        Family.of(checkpoint).prompter()
-        Weights.of(checkpoint, Kernels(META, torch.bfloat16))
-
-    with pytest.raises(StartupError, match=REFUSED[name]):
-        start(Checkpoint(SHARED / name))
-
-
-@pytest.mark.parametrize("name", [name for name in FOLDERS if REFUSED.get(name, "quantized") == "quantized"])
-def test_a_published_config_loads_every_tensor_at_full_size(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("name", FOLDERS)
+def test_a_published_config_loads_every_tensor_at_full_size(tmp_path, name):
     """On the meta device, which holds no values. A quantized copy stands for the model that it was made from."""
     checkpoint = Checkpoint(SHARED / name)
     if "vision_config" in checkpoint.declared and not checkpoint.processor():  # The copy is of the config alone.
@@ -120,7 +108,6 @@ def test_a_published_config_loads_every_tensor_at_full_size(tmp_path, monkeypatc
     checkpoint = replace(
         checkpoint, outline={name: {"dtype": "BF16", "shape": shape} for name, shape in shapes.items()}
     )
-    monkeypatch.setattr(Checkpoint, "check_quantization", lambda _: None)
     family, weights = Family.of(checkpoint), Weights.of(checkpoint, MetaKernels(Kernels(META, torch.bfloat16)))
     prompter, tower, decoder = family.prompter(), family.tower(weights), family.decoder(weights)
     assert not [tensor for tensor in shapes.keys() - weights.loaded if not UNUSED.search(tensor)]

@@ -1,6 +1,5 @@
 """Sizing Qwen2.5-VL-7B for real cards, with its weights on the meta device and a stand-in for the card's memory."""
 
-import json
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -57,26 +56,19 @@ def qwen(tmp_path_factory):
     checkpoint = write_files(published, tmp_path_factory.mktemp("qwen"))
     shapes = published_shapes(published, checkpoint)
     assert sum(shape.numel() for shape in shapes.values()) == 8_292_166_656
-    header = json.dumps({name: {"dtype": "BF16", "shape": shape} for name, shape in shapes.items()}).encode()
-    (checkpoint.folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-
-    def stored(weights, name):
-        return torch.empty(shapes[weights.prefix + name], dtype=torch.bfloat16, device="meta")
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Weights, "of", lambda _, kernels: Weights(kernels, dict.fromkeys(shapes), loaded=set(shapes)))
-        patch.setattr(Weights, "stored", stored)
-        family = Family.of(checkpoint)
-        decoder = family.decoder(Weights.of(checkpoint, Kernels(torch.device("meta"), torch.bfloat16)))
-        decoder.kernels = CUDA
-        tower_bytes = 2 * sum(shape.numel() for name, shape in shapes.items() if name.startswith("visual."))
-        yield SimpleNamespace(
-            checkpoint=checkpoint,
-            decoder=decoder,
-            worst=worst_items(family.prompter(), PAIR),
-            weights={"encoder": tower_bytes, "llm": 2 * 8_292_166_656 - tower_bytes},
-            tower=cache(lambda: footprint.measure_footprint(checkpoint, CUDA, PAIR)),
-        )
+    outline = {name: {"dtype": "BF16", "shape": list(shape)} for name, shape in shapes.items()}
+    checkpoint = replace(checkpoint, outline=outline)
+    family = Family.of(checkpoint)
+    decoder = family.decoder(Weights.of(checkpoint, Kernels(torch.device("meta"), torch.bfloat16)))
+    decoder.kernels = CUDA
+    tower_bytes = 2 * sum(shape.numel() for name, shape in shapes.items() if name.startswith("visual."))
+    return SimpleNamespace(
+        checkpoint=checkpoint,
+        decoder=decoder,
+        worst=worst_items(family.prompter(), PAIR),
+        weights={"encoder": tower_bytes, "llm": 2 * 8_292_166_656 - tower_bytes},
+        tower=cache(lambda: footprint.measure_footprint(checkpoint, CUDA, PAIR)),
+    )
 
 
 @pytest.fixture
@@ -197,7 +189,9 @@ def test_a_tower_that_reads_its_tensors_gets_a_fixed_share(qwen, card, monkeypat
 def test_a_block_gives_the_same_result_when_its_mlp_runs_in_parts(monkeypatch):
     weights = Weights(Kernels(torch.device("cpu"), torch.float32), {})
     torch.manual_seed(0)
-    monkeypatch.setattr(Weights, "stored", lambda self, name: torch.randn((16,) if "norm" in self.prefix else (16, 16)))
+    monkeypatch.setattr(Weights, "matrix", lambda self, name: torch.randn((16,) if "norm" in self.prefix else (16, 16)))
+    monkeypatch.setattr(Weights, "shape", lambda self, name: (16, 16))
+    monkeypatch.setattr(Weights, "is_quantized", lambda self, name: False)
     block = vit.Block(vit.BlockConfig(2, "gelu", 1e-6), weights)
     x = torch.randn(50, 16)
     segments = Segments.of([20, 30], x.device)
