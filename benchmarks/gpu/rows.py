@@ -177,7 +177,8 @@ def quantized_prefill(subject: Subject) -> Iterator[Figure]:
     for name in _FORMATS:
         _, matrices, dense = _quantized_mlp(subject.model, kernels, name)
         teraflops = 2 * tokens * sum(matrix.inputs * matrix.outputs for matrix in dense) / 1e12
-        yield Figure(name, *(teraflops / _product_seconds(kernels, each, tokens) for each in (dense, matrices)))
+        limit, rate = (teraflops / _product_seconds(kernels, each, tokens) for each in (dense, matrices))
+        yield Figure(name, limit, rate)
 
 
 def one_stream(subject: Subject) -> Iterator[Figure]:
