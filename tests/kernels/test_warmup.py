@@ -162,11 +162,11 @@ class Operations(TorchDispatchMode):
 def test_no_sampling_option_launches_a_kernel_that_the_warm_up_did_not(monkeypatch, tmp_path):
     seen = set()
 
-    def recorded(*arguments, choose=device_sampler.choose):
+    def recorded(*arguments, start=device_sampler.PendingSample.__init__):
         with Operations(seen):
-            return choose(*arguments)
+            return start(*arguments)
 
-    monkeypatch.setattr(device_sampler, "choose", recorded)
+    monkeypatch.setattr(device_sampler.PendingSample, "__init__", recorded)
     monkeypatch.setattr(Kernels, "queued", True)
     engine = Engine(tiny_qwen3(tmp_path, vocab_size=2000), Settings("", dtype="bfloat16", kv_cache_mb=1), fetch=None)
     warmed = set(seen)
@@ -183,6 +183,7 @@ def test_no_sampling_option_launches_a_kernel_that_the_warm_up_did_not(monkeypat
         {}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.2}, {"repetition_penalty": 1.2}, {"presence_penalty": 1},
         {"frequency_penalty": 1}, {"logit_bias": {3: 2}}, {"logit_bias": dict.fromkeys(range(1500), 1)},
         {"logprobs": 0}, {"logprobs": 20}, {"min_tokens": 3, "stop_token_ids": (1, 2)}, {"n": 3}, None,
+        {"top_k": 1500},
     ]  # fmt: skip
     for temperature in (0, 0.7):
         for together in (*([each] for each in options), options):

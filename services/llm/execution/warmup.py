@@ -94,7 +94,8 @@ def _run_sampler(decoder: Decoder, rows: int) -> None:
     truncated = [Sampling(top_p=0.9, top_k=top_k) for top_k in (0, 50, 1000, decoder.vocabulary - 1)]
     for sequence in (*map(_sequence, (every_option, large_bias, *truncated)), with_grammar, plain):
         PendingSample(logits, [(sequence, (0,))] * rows)
-    PendingSample(logits, [(_sequence(Sampling(temperature=row % 2)), ()) for row in range(rows)])
+    for other in (Sampling(temperature=0), truncated[0], every_option):  # Rows of several kinds are drawn apart.
+        PendingSample(logits, [(_sequence(other if row % 2 else Sampling()), ()) for row in range(rows)])
     next_inputs(array("q", [0, *[~0] * rows]), token_ids, decoder.kernels.device)
 
 
