@@ -1,4 +1,4 @@
-"""The compiled CPU back end: thin calls into one of the libraries that setup.py builds from exports.cpp.
+"""The compiled CPU back end: thin calls into one of the libraries that setup.py builds from this folder.
 
 The libraries share PyTorch's OpenMP threads, so `torch.set_num_threads` governs them too.
 """

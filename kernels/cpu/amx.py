@@ -30,9 +30,13 @@ class AmxKernels(CpuKernels):
     def __init__(self, library: str) -> None:
         super().__init__(library, torch.bfloat16)
         self.name = "amx"
+        self._has_dense_layers = False  # In the pass that is being recorded.
 
     def record(self, forward: Forward, groups: int, *inputs: Tensor) -> Forward:
+        self._has_dense_layers = False
         replay = super().record(forward, groups, *inputs)
+        if not self._has_dense_layers:
+            return replay
 
         def run(attention: Sequence[AttentionMetadata], *given: Tensor) -> Tensor:
             return (replay if len(given[0]) < MIN_ROWS else forward)(attention, *given)
@@ -42,7 +46,9 @@ class AmxKernels(CpuKernels):
     def linear(
         self, x: Tensor, matrix: Matrix, activation: str | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if len(x) < MIN_ROWS or type(matrix) is not Matrix or isinstance(self._calls, Tape):
+        is_dense = type(matrix) is Matrix
+        self._has_dense_layers |= is_dense
+        if len(x) < MIN_ROWS or not is_dense or isinstance(self._calls, Tape):
             return super().linear(x, matrix, activation, residual)
         out = x.new_empty(len(x), matrix.outputs)
         step = max(_COPIED_AT_ONCE // (matrix.inputs * STRIP), 1) * STRIP

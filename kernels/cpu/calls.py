@@ -15,7 +15,7 @@ from foveal.kernels.cpu.guard import RecordingGuard
 from foveal.kernels.cpu.memory import empty_activation
 from foveal.kernels.layout import AttentionMetadata
 
-_CALL = struct.Struct("16q")  # An operation's address and its arguments, as in exports.cpp.
+_CALL = struct.Struct("16q")  # An operation's address and its arguments, as in export.h.
 # A replay of more than _PACED_ROWS rows is slow enough that CPU cores may be worth reassigning during it, so it calls
 # `pace` after every _PACED_CALLS kernel calls.
 _PACED_ROWS = 32

@@ -20,7 +20,8 @@ inline void multiply_dequantized(const QuantizedPanel<float>& p, Int inputs) {
     for (Int s = 0; s < p.strips; s++) {
       const Quantized* at = p.slice(s, slice);
       if (!start) format.read_factors(factors[s], at, format.depth(slice) / format.group);
-      p.fetch_after(s, slice, start / THIN, SLICE_COLUMNS / THIN);
+      for (Int i = start / THIN * LINE_BYTES; i < format.slice_bytes; i += SLICE_COLUMNS / THIN * LINE_BYTES)
+        __builtin_prefetch(p.after(s, slice) + i);
       expand(codes, at + format.header_bytes + start / UNIT * format.bits * LINE_BYTES, stored, format.levels);
       for (Int k = 0; k < stored; k += 4)
         for (Int lane = 0, g = (start + k) >> __builtin_ctzll(format.group); lane < STRIP; lane += LANES) {

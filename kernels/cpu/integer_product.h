@@ -48,7 +48,7 @@ struct Method {
   // The lines whose products fit in 16 bits.
   static constexpr int RUN = SUMS_IN_16_BITS ? std::min(LINES, std::max(128 >> VALUE_BITS, 1)) : 1;
   // A tile has fewer rows where it needs registers for both widths of sums, or for signs.
-  static constexpr int ROWS = !SUMS_IN_16_BITS ? TILE_ROWS : RUN > 1 && RUN < LINES ? 3 : 4;
+  static constexpr int ROWS = !SUMS_IN_16_BITS ? TILE_ROWS : RUN == 2 ? 3 : 4;
 
   static INLINE void read(const Format& format, Factors& to, const Quantized* slice, Int depth) {
     if constexpr (!STEPS) return format.read_factors(to, slice, depth / GROUP, CENTRE);
@@ -114,10 +114,17 @@ INLINE void for_each_sum(Work work) {
 
 #define ALWAYS_INLINE __attribute__((always_inline))
 
-// Add the product of one slice to a tile of sums. The strips' codes are `codes_stride` bytes apart.
-template <class Stored, class Method, int HEIGHT, int STRIPS, Int FETCH_DISTANCE = 0>
+// What a tile prefetches as it goes: for each of its strips, an address every `step` bytes from `first` on.
+struct Ahead {
+  const Quantized* first;
+  Int step, strip_stride;
+};
+
+// Add the product of one slice to a tile of sums. The strips' codes are `codes_stride` bytes apart. Each unit
+// prefetches FETCHES addresses for each strip.
+template <class Stored, class Method, int HEIGHT, int STRIPS, int FETCHES>
 INLINE void add_slice(PanelRow* sums, const InputSlice* x, Int x_stride, const Quantized* codes, Int codes_stride,
-                      const Factors* factors, Int depth, const uint8_t* levels) {
+                      const Factors* factors, Int depth, const uint8_t* levels, Ahead ahead) {
   constexpr int GROUP = Method::GROUP, STRIDE = std::max(GROUP, UNIT), VECS = STRIPS * STRIP_VECS;
   constexpr int BYTES = STRIDE / UNIT * Stored::UNIT_BYTES;
   auto scales = [&](Int g, int v) { return load(factors[v / STRIP_VECS].scales[g] + v % STRIP_VECS * LANES); };
@@ -127,9 +134,9 @@ INLINE void add_slice(PanelRow* sums, const InputSlice* x, Int x_stride, const Q
   for_each_sum<HEIGHT, VECS>([&](int r, int v) ALWAYS_INLINE { dots[r][v] = Ints{}, totals[r][v] = Vec{}; });
 #pragma GCC unroll 1
   for (Int first = 0; first < depth; first += STRIDE, codes += BYTES) {
-    if constexpr (FETCH_DISTANCE)
-      for (int at = 0; at < BYTES; at += LINE_BYTES)
-        for (int s = 0; s < STRIPS; s++) __builtin_prefetch(codes + s * codes_stride + FETCH_DISTANCE + at);
+#pragma GCC unroll 16
+    for (int i = 0; i < STRIDE / UNIT * FETCHES; i++, ahead.first += ahead.step)
+      for (int s = 0; s < STRIPS; s++) __builtin_prefetch(ahead.first + s * ahead.strip_stride);
 #pragma GCC unroll 2
     for (int part = 0; part < STRIDE; part += GROUP) {
       const Int g = size_t(first + part) / GROUP;
@@ -163,15 +170,17 @@ INLINE void add_slice(PanelRow* sums, const InputSlice* x, Int x_stride, const Q
 
 using IntegerPanel = QuantizedPanel<InputSlice>;
 constexpr Int EXPANDED_BYTES = SLICE_COLUMNS * STRIP;
+constexpr int TILE_FETCHES = 3;
 
 // A tile of at most HEIGHT rows, on codes that were expanded to bytes. Returns the rows that it took.
 template <class Method, int HEIGHT = Method::ROWS>
 __attribute__((noinline)) Int add_tile(Int rows, PanelRow* sums, const InputSlice* x, Int x_stride,
-                                       const Quantized* codes, const Factors* factors, Int depth) {
+                                       const Quantized* codes, const Factors* factors, Int depth, const Ahead& ahead) {
   if constexpr (HEIGHT > 1)
     if (rows < HEIGHT)
-      return add_tile<Method, HEIGHT == 6 ? 4 : HEIGHT / 2>(rows, sums, x, x_stride, codes, factors, depth);
-  add_slice<Codes<8>, Method, HEIGHT, TILE_STRIPS>(sums, x, x_stride, codes, EXPANDED_BYTES, factors, depth, nullptr);
+      return add_tile<Method, HEIGHT == 6 ? 4 : HEIGHT / 2>(rows, sums, x, x_stride, codes, factors, depth, ahead);
+  add_slice<Codes<8>, Method, HEIGHT, TILE_STRIPS, TILE_FETCHES>(sums, x, x_stride, codes, EXPANDED_BYTES, factors,
+                                                                 depth, nullptr, ahead);
   return HEIGHT;
 }
 
@@ -187,7 +196,9 @@ __attribute__((noinline)) void multiply_expanded(const IntegerPanel& p, Expand e
     std::memset(codes[s], 0, EXPANDED_BYTES);
     factors[s] = {};
   }
-  const Int tiles = ceil_div(p.height, Method::ROWS);
+  // The tiles of rows share the prefetching of the next slice. In bursts between tiles, it would stall them.
+  constexpr Int FETCHES = TILE_FETCHES * SLICE_COLUMNS / UNIT;
+  const Int step = std::min<Int>(ceil_div(format.slice_bytes, FETCHES * ceil_div(p.height, Method::ROWS)), LINE_BYTES);
   for (Int slice = 0; slice < format.slices(); slice++) {
     const Int depth = format.depth(slice);
     for (Int s = 0; s < p.strips; s++) {
@@ -199,9 +210,9 @@ __attribute__((noinline)) void multiply_expanded(const IntegerPanel& p, Expand e
       for (Int r = Method::ROWS; r < std::min<Int>(2 * Method::ROWS, p.height - top); r++)
         for (Int at = 0; at < Int(sizeof *x); at += LINE_BYTES) __builtin_prefetch((char*)(x + r * p.x_stride) + at);
       for (Int s = 0; s < p.strips; s += TILE_STRIPS) {
-        for (Int i = s; i < s + TILE_STRIPS && tile < tiles; i++) p.fetch_after(i, slice, tile, tiles);
+        const Ahead ahead{p.after(s, slice) + tile * FETCHES * step, step, format.strip_bytes};
         PanelRow* sums = (PanelRow*)(p.sums[top] + s * STRIP);
-        taken = add_tile<Method>(p.height - top, sums, x, p.x_stride, codes[s], factors + s, depth);
+        taken = add_tile<Method>(p.height - top, sums, x, p.x_stride, codes[s], factors + s, depth, ahead);
       }
     }
   }
@@ -223,9 +234,9 @@ __attribute__((noinline)) void multiply_in_place(const IntegerPanel& p) {
         for (Int at = 0; at < header; at += LINE_BYTES) __builtin_prefetch(first + i * apart + FETCH_DISTANCE + at);
         Method::read(format, factors[i], first + i * apart, depth);
       }
-      add_slice<Stored, Method, HEIGHT, STRIPS, FETCH_DISTANCE>(
+      add_slice<Stored, Method, HEIGHT, STRIPS, Stored::UNIT_BYTES / LINE_BYTES>(
           (PanelRow*)(p.sums[0] + s * STRIP), p.x + slice, p.x_stride, first + header, apart, factors, depth,
-          format.levels);
+          format.levels, {first + header + FETCH_DISTANCE, LINE_BYTES, apart});
     }
   }
 }

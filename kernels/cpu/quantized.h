@@ -196,9 +196,8 @@ struct QuantizedPanel {
 
   void clear() const { std::fill_n(sums[0], height * PANEL_STRIPS * STRIP, 0.f); }
 
-  // Prefetch part `part` of `parts` of what follows a strip's slice: its next slice, or the next panel's first.
-  INLINE void fetch_after(Int strip, Int index, Int part, Int parts) const {
-    const Quantized* next = index + 1 < format.slices() ? slice(strip, index + 1) : slice(strip + strips, 0);
-    for (Int at = part * LINE_BYTES; at < format.slice_bytes; at += parts * LINE_BYTES) __builtin_prefetch(next + at);
+  // What is read after a strip's slice: its next slice, or the first of a strip in the next panel.
+  const Quantized* after(Int strip, Int index) const {
+    return index + 1 < format.slices() ? slice(strip, index + 1) : slice(strip + strips, 0);
   }
 };

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from foveal.kernels import cpu
 from foveal.kernels.cpu.guard import UnrecordedOperation
 from foveal.kernels.layout import AttentionMetadata
+from foveal.kernels.reference import Kernels
 from foveal.layers.decoder import Batch, Decoder, DecoderConfig
 from foveal.layers.weights import Source, Weights
 
@@ -33,6 +34,16 @@ def decoder(request, tmp_path):
     save_file(tensors, path := tmp_path / "model.safetensors")
     weights = Weights(cpu.CpuKernels(*request.param), {name: Source(path, name) for name in tensors})
     return Decoder(CONFIG, weights, weights / "lm_head")
+
+
+def test_a_tied_head_shares_the_tables_memory_where_the_kernels_take_it_as_it_is(tmp_path):
+    shapes = {f"layers.{i}.{name}": shape for i in range(3) for name, shape in LAYER.items()}
+    shapes |= {"embed_tokens": (9, 48), "norm": (48,)}
+    tensors = {f"{name}.weight": torch.randn(shape) for name, shape in shapes.items()}
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    weights = Weights(Kernels(torch.device("cpu"), torch.float32), {name: Source(path, name) for name in tensors})
+    tied = Decoder(CONFIG, weights, weights / "lm_head")
+    assert tied.head.matrix.weight.data_ptr() == tied.table.data_ptr()
 
 
 def new_caches(decoder):

@@ -20,7 +20,7 @@ from foveal.services.llm.sequence import Sequence
 
 # Each is the query lengths of one batch.
 _DECODE = [1]  # The split-KV attention kernel. A tensor of one row may also have strides of its own.
-_MIXED = [128] + [1] * 63  # The tiled kernel: too ragged for FlashAttention, and too large for split-KV alone.
+_MIXED = [128] + [1] * 63  # The tiled kernel: too short for FlashAttention, and too large for split-KV alone.
 _PREFILL = [256]  # FlashAttention, where the GPU and the dtype have it.
 _SAMPLED_ROWS = (1, 20)  # PyTorch ranks and gathers a few rows with other kernels than many.
 

@@ -57,7 +57,12 @@ class Decoder:
         self.missing_head = None if "weight" in head else f"{head.prefix}weight"
         if self.shard.share.index == 0:  # The other tensor-parallel ranks see no tokens and make no logits.
             self.table = load_table(body, "embed_tokens.weight")
-            self.head = _load_head(head, "weight") if "weight" in head else _load_head(body, "embed_tokens.weight")
+            if "weight" in head:
+                self.head = _load_head(head, "weight")
+            elif isinstance(self.table, Tensor) and not self.kernels.quantization:
+                self.head = Linear(self.kernels, self.table)  # On a GPU, the two share their memory.
+            else:
+                self.head = _load_head(body, "embed_tokens.weight")
             self._embedded_ids = None
             if config.embedded_as:
                 replaced = dict(config.embedded_as)

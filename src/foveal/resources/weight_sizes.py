@@ -11,10 +11,12 @@ from foveal.checkpoint.quantization import Scheme
 from foveal.checkpoint.quantized_layers import QuantizedLayer, find_layers
 from foveal.checkpoint.safetensors_header import TensorEntry
 from foveal.layers.decoder_config import DecoderConfig
+from foveal.layers.int4_bits import int4_bits
 
-# The bytes of a parameter under --quantization, with its share of the scales. int4 gives a tower 8 bits.
+# The typical bytes of a parameter under --quantization, with its share of the scales. int4 gives a tower up to 8 bits.
 INT4_BYTES = 0.62
 INT8_BYTES = 1.03
+_SCALE_BITS = 0.35  # What int4's scales add to each code.
 
 _DENSE_DTYPES = ("F16", "BF16", "F32", "F64")
 _SCALE_BYTES = {"F32": 4, "F8_E4M3": 1}  # Other scales take 2.
@@ -27,7 +29,8 @@ _SPLIT_TENSOR = re.compile(
     r"|(?P<dense>(?:self_attn|linear_attn|mlp)\.\w+_proj\w*)\.weight"
     r"|(?P<experts>(?:mlp\.|moe\.)?(?:experts|shared_experts?)\..*))"
 )
-_TABLE = re.compile(r"embed_tokens|pos(ition)?_embed|embed_positions")  # Tables stay as the checkpoint stores them.
+# Tables stay as the checkpoint stores them, except for token embeddings under int4.
+_TABLE = re.compile(r"embed_tokens|pos(ition)?_embed|embed_positions")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +48,11 @@ class WeightSizes:
         """`quantization` is that of --quantization, which applies to the matrices that are not quantized yet."""
         self._checkpoint = checkpoint
         self._weights = _served_weights(checkpoint)
+        tables = [name for name in self._weights if name.endswith("embed_tokens.weight")]
+        if tables and not any(name.endswith("lm_head.weight") for name in self._weights):
+            table = self._weights[tables[0]]
+            if quantization or table.packed_bytes is not None:  # A tied head is then packed apart from the table.
+                self._weights["lm_head.weight"] = table
         if quantization:
             self._quantize(quantization)
 
@@ -62,11 +70,12 @@ class WeightSizes:
 
     def _quantize(self, quantization: str) -> None:
         in_decoder = self._split_tensors() if quantization == "int4" else {}
+        bits = int4_bits(self._checkpoint.text_config)
         for name, weight in self._weights.items():
-            if weight.packed_bytes is None and weight.is_matrix and not _TABLE.search(name):
-                is_int4 = quantization == "int4" and (name in in_decoder or name.endswith("lm_head.weight"))
-                size = int(weight.parameters * (INT4_BYTES if is_int4 else INT8_BYTES))
-                self._weights[name] = replace(weight, packed_bytes=size)
+            is_int4 = quantization == "int4" and (name in in_decoder or "lm_head" in name or "embed_tokens" in name)
+            if weight.packed_bytes is None and weight.is_matrix and (is_int4 or not _TABLE.search(name)):
+                width = (bits(name) + _SCALE_BITS) / 8 if is_int4 else INT8_BYTES
+                self._weights[name] = replace(weight, packed_bytes=int(weight.parameters * width))
 
     def _split_tensors(self) -> dict[str, tuple[int, str]]:
         """The decoder's projections, each with its layer and its group in `_SPLIT_TENSOR`."""
