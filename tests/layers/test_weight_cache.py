@@ -252,12 +252,33 @@ def test_each_quantization_keeps_its_own_entries_until_they_go_unused(start, fol
     assert start(quantization="int4").get("layer", never, set(), False) == 4
     (folder / "peers").mkdir()
     for entry in entries(folder):
-        entry.with_name("killed.partial").touch()
+        entry.with_name("foveal-killed00.partial").touch()
     for path in folder.rglob("*"):
         os.utime(path, (time.time() - 31 * 24 * 3600,) * 2)
     assert start(quantization="int8").get("layer", never, set(), False) == 8
     assert len(entries(folder)) == 1
     assert (folder / "peers").exists()
+
+
+def test_the_users_own_files_are_never_removed(start, folder):
+    start().get("layer", numbers, set(), False)
+    (entry,) = entries(folder)
+    names = "llama", "0" * 32, "decoder-0123456789abcdef", "foveal-notes", "download.partial"
+    own = [parent / name for parent in entry.parents[:3] for name in names]
+    for path in own:
+        path.touch()
+        os.utime(path, (0, 0))
+    start()
+    assert all(path.exists() for path in own)
+
+
+@pytest.mark.parametrize("name", ["save", "Tensor", "nn", "absent"])
+def test_an_entry_may_name_nothing_of_torch_but_a_dtype(start, monkeypatch, caplog, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(weight_file._Pickler, "persistent_id", lambda _, value: name if value == 7 else None)
+        assert start().get("layer", lambda: 7, set(), False) == 7
+    assert start().get("layer", lambda: 1, set(), False) == 1
+    assert "is damaged" in caplog.text
 
 
 def test_concurrent_starts_all_get_whole_values(start, folder, caplog):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -26,6 +27,16 @@ def test_a_value_comes_back_with_its_types_unless_it_is_damaged(folder):
     path.write_bytes(path.read_bytes().replace(b"two", b"six"))
     assert not startup_cache.has(b"key")
     assert startup_cache.get(b"key", lambda: "new") == startup_cache.get(b"key", pytest.fail) == "new"
+
+
+def test_old_values_are_removed_but_not_the_users_own_files(folder):
+    startup_cache.get(b"key", lambda: 1)
+    own = {folder / name for name in ("run.sh", "0" * 32, "foveal-start.sh", "download.partial")}
+    for path in (*own, *folder.iterdir()):
+        path.touch()
+        os.utime(path, (0, 0))
+    startup_cache.enable(CacheDir(folder.parent))
+    assert set(folder.iterdir()) == own
 
 
 def test_a_value_of_another_type_is_not_kept(folder):

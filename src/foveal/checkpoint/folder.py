@@ -16,7 +16,7 @@ from foveal.checkpoint.config import with_defaults
 from foveal.checkpoint.gguf import layout as gguf_layout
 from foveal.checkpoint.gguf.header import INDEX_FILE, GgufHeader
 from foveal.checkpoint.gguf.recipe import Recipe
-from foveal.checkpoint.gguf.store import GgufStore
+from foveal.checkpoint.gguf.store import GgufStore, is_stored
 from foveal.errors import StartupError
 from foveal.records import digest
 
@@ -166,6 +166,8 @@ class Checkpoint:
     @cached_property
     def gguf_headers(self) -> list[GgufHeader]:
         """The headers of a GGUF model's files, with any mmproj file last. Empty for other models."""
+        if not is_stored(self.folder):
+            return []
         return [GgufHeader.from_json(fields) for fields in self.json(INDEX_FILE).get("files", ())]
 
     @cached_property
@@ -307,6 +309,11 @@ class Checkpoint:
         if not self.is_consolidated and (self.folder / _SINGLE_FILE).exists():
             return [_SINGLE_FILE]
         names = set(self._weight_map.values())
+        if outside := sorted(name for name in names if Path(name).is_absolute() or ".." in Path(name).parts):
+            raise StartupError(
+                f"The safetensors index in {self.folder} names {outside[0]}, which is outside that folder. "
+                "Put the file in the folder, or a link to it, and correct the index."
+            )
         if self.is_consolidated:  # Mistral's shards need no index.
             names = names or {path.name for path in self.folder.glob("consolidated*.safetensors")}
         return sorted(names) or ["consolidated.safetensors" if self.is_consolidated else _SINGLE_FILE]

@@ -42,7 +42,7 @@ def launch(settings: Settings) -> None:
         log.info("Finding %s", settings.model)
         checkpoint = _find(settings)
         with tempfile.TemporaryFile() as cores, listen(settings.host, settings.port or 0) as http:
-            shared = replace(settings, model=str(checkpoint.folder), revision=None, served_model_name=settings.names)
+            shared = _resolved(settings, checkpoint)
             children = _children(replace(shared, port=http.getsockname()[1]), cores.fileno(), http)
             try:
                 _supervise(children)
@@ -66,6 +66,13 @@ def _find(settings: Settings) -> Checkpoint:
         cache_dir=settings.cache_dir,
     )
     return Family.of(found).checkpoint
+
+
+def _resolved(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """The children's settings. They open the folder that was found, which has the tokenizer's files too."""
+    folder = str(checkpoint.folder)
+    tokenizer = folder if settings.tokenizer else None
+    return replace(settings, model=folder, tokenizer=tokenizer, revision=None, served_model_name=settings.names)
 
 
 def _is_on_disk(settings: Settings) -> bool:

@@ -18,7 +18,16 @@ from foveal.checkpoint import Checkpoint
 from foveal.kernels.reference import Kernels
 from foveal.layers import weight_file
 from foveal.records import digest
-from foveal.resources.cache_dir import CacheDir, code_fingerprint, mark_used, remove, remove_abandoned, remove_unused
+from foveal.resources.cache_dir import (
+    CacheDir,
+    code_fingerprint,
+    entry_name,
+    mark_used,
+    own_entries,
+    remove,
+    remove_abandoned,
+    remove_unused,
+)
 
 log = logging.getLogger(__name__)
 
@@ -45,16 +54,15 @@ class WeightCache:
         contents = json.dumps([_FORMAT, model, checkpoint.fingerprint, stamps, checkpoint.config], default=str)
         self._version = digest(contents.encode(), model_code(package))
         weights = folder.path / "weights"
-        self._folder = weights / f"{role}-{digest(model.encode()).hex()[:16]}" / self._version.hex()[:16]
+        self._folder = weights / entry_name(digest(model.encode()), role) / entry_name(self._version)
         self._requests = Counter[str]()
         self._has_missed = False
 
         mark_used(self._folder.parent)
-        remove_unused(weights.glob("*"))
+        remove_unused(weights)
         remove_abandoned(self._folder)
-        with suppress(OSError):
-            for superseded in set(self._folder.parent.iterdir()) - {self._folder}:
-                remove(superseded)
+        for superseded in set(own_entries(self._folder.parent)) - {self._folder}:
+            remove(superseded)
 
     @classmethod
     def of(

@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
@@ -135,13 +136,19 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> Any:
         if isinstance(reference, str):
-            return getattr(torch, reference)
+            if not isinstance(named := vars(torch).get(reference), torch.dtype):  # `getattr` may import a module.
+                raise DamagedFile
+            return named
         offset, size, dtype, shape, stride, is_cpu = reference
         if (offset, size) not in self._spans or not size:
             self._spans[offset, size] = self._data[offset : offset + size].to("cpu" if is_cpu else self._device)
         return self._spans[offset, size].view(dtype).as_strided(shape, stride)
 
     def find_class(self, module: str, name: str) -> Any:
-        if not (module.startswith("foveal.kernels.") and _is_allowed(kind := super().find_class(module, name))):
+        kind = None
+        if module.startswith("foveal.kernels."):
+            with suppress(ImportError, AttributeError):
+                kind = super().find_class(module, name)
+        if kind is None or not _is_allowed(kind):
             raise DamagedFile
         return kind

@@ -1,10 +1,12 @@
 """The folder of --cache-dir: writing to it safely, and removing what is no longer used.
 
 Everything in it can be computed again. So nothing here takes a lock, and no failure to write stops a start.
+The folder may also hold the user's own files, so only what `entry_name` named, or a partial file, is ever removed.
 """
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -21,7 +23,9 @@ log = logging.getLogger(__name__)
 
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ABANDONED_SECONDS = 3600  # A partial file that has not grown for this long belongs to a process that was killed.
-_PARTIAL = ".partial"
+PREFIX = "foveal-"
+PARTIAL = ".partial"
+_OWN_NAME = re.compile(rf"{PREFIX}(([a-z]+-)?[0-9a-f]{{32}}|\w{{8}}{re.escape(PARTIAL)})")
 
 
 class CacheDir:
@@ -48,25 +52,40 @@ class CacheDir:
         partial = None
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=path.parent)
+            descriptor, partial = tempfile.mkstemp(PARTIAL, PREFIX, dir=path.parent)
             with open(descriptor, "wb") as file:
                 file.writelines(pieces)
             os.replace(partial, path)
             partial = None
         except OSError as error:
-            self.is_writable = False
-            log.warning(
-                "Cannot write to %s (%s), so the next start will repeat this one's work. "
-                "--cache-dir chooses another folder.",
-                *(self.path, error.strerror),
-            )
+            self.give_up(error)
         finally:
             if partial:
                 remove(Path(partial))
         return self.is_writable
 
+    def give_up(self, error: OSError) -> None:
+        self.is_writable = False
+        log.warning(
+            "Cannot write to %s (%s), so the next start will repeat this one's work. "
+            "--cache-dir chooses another folder.",
+            *(self.path, error.strerror),
+        )
+
 
 _instance = cache(CacheDir)
+
+
+def entry_name(hashed: bytes, kind: str = "") -> str:
+    """A name that `own_entries` recognizes. `kind` is a word in lower case."""
+    return f"{PREFIX}{kind}{'-' if kind else ''}{hashed.hex()[:32]}"
+
+
+def own_entries(folder: Path) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name)]
+    except OSError:
+        return []
 
 
 def mark_used(path: Path) -> None:
@@ -80,18 +99,25 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
-def remove_unused(paths: Iterable[Path]) -> None:
-    """Remove those of the files and folders that no start has marked as used for 30 days, or that were abandoned."""
-    with suppress(OSError):
-        for path in list(paths):
-            with suppress(OSError):
-                limit = _ABANDONED_SECONDS if path.suffix == _PARTIAL else _UNUSED_SECONDS
-                if time.time() - path.stat().st_mtime > limit:
-                    remove(path)
+def unused_entries(folder: Path) -> list[Path]:
+    """Foveal's files and folders that no start has marked as used for 30 days, or that were abandoned."""
+    unused = []
+    for path in own_entries(folder):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > (_ABANDONED_SECONDS if path.suffix == PARTIAL else _UNUSED_SECONDS):
+                unused.append(path)
+    return unused
+
+
+def remove_unused(folder: Path) -> None:
+    for path in unused_entries(folder):
+        remove(path)
 
 
 def remove_abandoned(folder: Path) -> None:
-    remove_unused(folder.glob(f"*{_PARTIAL}"))
+    for path in unused_entries(folder):
+        if path.suffix == PARTIAL:
+            remove(path)
 
 
 def code_fingerprint(*modules: str) -> bytes:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from foveal.records import digest
-from foveal.resources.cache_dir import CacheDir, mark_used, remove_unused
+from foveal.resources.cache_dir import CacheDir, entry_name, mark_used, remove_unused
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _folder: CacheDir | None = None
 def enable(folder: CacheDir) -> None:
     global _folder
     _folder = folder
-    remove_unused((folder.path / "startup").glob("*"))
+    remove_unused(folder.path / "startup")
 
 
 def is_enabled() -> bool:
@@ -60,4 +60,4 @@ def _read(key: bytes) -> bytes | None:
 
 def _path(folder: CacheDir, key: bytes) -> Path:
     # marshal keeps tuples and integer keys, which JSON does not, but its format belongs to one version of Python.
-    return folder.path / "startup" / digest(key, sys.version.encode()).hex()[:32]
+    return folder.path / "startup" / entry_name(digest(key, sys.version.encode()))

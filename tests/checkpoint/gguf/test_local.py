@@ -1,10 +1,13 @@
 """GGUF files on disk: finding their base model, and refusing what does not fit."""
 
+import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,6 +16,8 @@ import torch
 
 from foveal.checkpoint import Checkpoint
 from foveal.checkpoint.gguf import parsing
+from foveal.checkpoint.gguf.locate import GgufModel
+from foveal.checkpoint.gguf.store import GgufStore
 from foveal.errors import StartupError
 from support.batches import weights_of
 from support.tiny_gguf import BASE, CONFIG, WORDS, tiny_gguf
@@ -67,6 +72,71 @@ def test_the_first_start_imports_no_torch_and_the_second_no_library_at_all(file)
 
 def test_a_cache_that_cannot_be_made_does_not_stop_a_start(file):
     assert Checkpoint.find(str(file), cache_dir=str(file / "below-a-file")).weight_files == [file]
+
+
+def test_a_full_cache_gives_one_warning_and_a_temporary_folder(file, tmp_path, monkeypatch, caplog):
+    write = Path.write_bytes
+
+    def write_elsewhere(path, content):
+        if path.is_relative_to(tmp_path / "cache"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", write_elsewhere)
+    (folder,) = {Checkpoint.find(str(file), cache_dir=str(tmp_path / "cache")).folder for _ in range(2)}
+    assert Checkpoint.find(str(folder)).weight_files == [file]
+    assert caplog.text.count("No space left on device") == 1
+    assert not list(tmp_path.glob("cache/gguf/*.partial"))
+
+
+def test_old_entries_are_removed_unless_a_running_process_uses_them(file, tmp_path):
+    cache = tmp_path / "cache"
+    script = "import sys; from foveal.checkpoint.gguf.store import GgufStore as S; S(sys.argv[1]).folder({}, id)"
+    subprocess.run([sys.executable, "-c", script, cache], check=True)
+    ended = set(cache.glob("gguf/*"))
+    running = Checkpoint.find(str(file), cache_dir=str(cache)).folder
+    (own := cache / "gguf/mine.gguf").touch()
+    for path in cache.glob("gguf/*"):
+        os.utime(path, (0, 0))
+    GgufStore(str(cache)).folder({"another": b""}, id)
+    assert len(ended) == 2
+    assert not any(path.exists() for path in (*ended, *cache.glob("gguf/*header*")))
+    assert own.exists()
+    assert Checkpoint(running).weight_files == [file]
+
+
+def test_an_index_counts_only_in_the_folder_that_the_store_made(file, tmp_path):
+    folder = Checkpoint.find(str(file), cache_dir=str(tmp_path / "cache")).folder
+    copy = shutil.copytree(folder.parent, tmp_path / "download/gguf") / folder.name
+    with pytest.raises(StartupError, match=r"lacks model\.safetensors"):
+        _ = Checkpoint.find(str(copy)).weight_files
+    beside = tiny_gguf(copy / "other.gguf")
+    assert Checkpoint.find(str(copy)).weight_files == [beside]
+
+
+def test_a_safetensors_index_cannot_name_a_file_elsewhere_either(file, tmp_path):
+    for name in str(file), f"../{file.name}":
+        folder = write_base(tmp_path / "model", BASE | {"model.safetensors.index.json": {"weight_map": {"a": name}}})
+        with pytest.raises(StartupError, match="which is outside that folder"):
+            Checkpoint.find(folder)
+
+
+@pytest.mark.parametrize(("name", "warns"), [("-VL-4B-Instruct", True), ("-VL-4B-Thinking", False), ("", False)])
+def test_another_models_mmproj_file_gives_a_warning(tmp_path, caplog, name, warns):
+    projector = tiny_gguf(tmp_path / f"mmproj{name}-F16.gguf", architecture="clip")
+    model = GgufModel.named(str(tiny_gguf(tmp_path / "VL-4B-Thinking-Q8_0.gguf")), None)
+    assert model._projector(GgufStore(None)).name == projector.name
+    assert ("is named after another model" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("kind", "factor"), [(None, None), ("yarn", 2.0), ("linear", 4.0), ("yarn", 4.0)])
+def test_rope_scaling_that_the_base_model_lacks_gives_a_warning_at_every_start(file, caplog, kind, factor):
+    tiny_gguf(file, {"qwen2.rope.scaling.type": "yarn", "qwen2.rope.scaling.factor": 4.0})
+    if kind:
+        write_base(file.parent, {"config.json": CONFIG | {"rope_scaling": {"rope_type": kind, "factor": factor}}})
+    for _ in range(2):
+        Checkpoint.find(str(file))
+    assert caplog.text.count("has yarn RoPE scaling by 4, which is not") == (0 if (kind, factor) == ("yarn", 4) else 2)
 
 
 def test_a_long_vocabulary_is_sampled_and_what_follows_it_is_read(tmp_path):
@@ -193,6 +263,7 @@ IQ2 = gguf.GGMLQuantizationType.IQ2_XXS, np.zeros((1, 66), np.uint8)
         ({"architecture": "mamba"}, "has the GGUF architecture 'mamba', which is not supported"),
         ({"architecture": "clip"}, "is an mmproj file"),
         ({"metadata": {"general.type": "adapter"}}, "holds a LoRA adapter"),
+        ({"metadata": {"general.type": "imatrix"}}, "holds an importance matrix"),
         ({"metadata": {"any.hadamard.block_size": 128}}, "has Hadamard-rotated weights"),
         ({"extra": {"output.weight": IQ2}}, "has tensors in IQ2_XXS, which Foveal does not read"),
         ({"extra": {"blk.0.attn_q.scale": np.ones(1, np.float32)}}, "at the tensor 'blk.0.attn_q.scale'"),

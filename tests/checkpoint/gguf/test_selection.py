@@ -51,5 +51,24 @@ def test_a_folder_of_several_models_is_not_guessed_at():
         choose_projector("models", files, "other.gguf")
 
 
+@pytest.mark.parametrize("draft", ["MTP/gemma-Q8_0-MTP.gguf", "gemma-Q8_0-MTP.gguf", "MTP/gemma-small-Q8_0.gguf"])
+def test_a_draft_is_no_rival_to_its_model(draft):
+    assert choose_model("repo", [draft, "gemma-Q8_0.gguf"], "Q8_0") == "gemma-Q8_0.gguf"
+    with pytest.raises(StartupError, match="no GGUF file with the tag Q8_0"):
+        choose_model("repo", [draft, "gemma-Q4_0.gguf"], "Q8_0")
+
+
+@pytest.mark.parametrize("name", ["X-NEO-Imatrix-Q4_K_M.gguf", "X-MTP-Q4_K_M.gguf", "X-Q4_K_M-MTP.gguf"])
+def test_a_model_may_have_imatrix_or_mtp_in_its_name(name):
+    files = [name, "X.imatrix.gguf", "X-BF16-imatrix.gguf"]
+    assert {choose_model("repo", files, tag) for tag in (name, "Q4_K_M", None)} == {name}
+    with pytest.raises(StartupError, match="has no GGUF model"):
+        choose_model("repo", files[1:], None)
+
+
+def test_an_exact_name_is_never_passed_over():
+    assert choose_model("repo", ["X-Imatrix-F16.gguf"], "X-Imatrix-F16.gguf") == "X-Imatrix-F16.gguf"
+
+
 def test_any_part_of_a_split_model_names_all():
     assert splits("a-00002-of-00002.gguf") == ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf"]

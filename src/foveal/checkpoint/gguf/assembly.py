@@ -39,6 +39,11 @@ class Assembly:
         paths = (path for pattern in hub.SMALL_FILES for path in source.folder.glob(pattern) if path.is_file())
         files = {path.name: path.read_bytes() for path in paths if not path.name.endswith(".index.json")}
         config = {name: value for name, value in declared.items() if name != "quantization_config"}
+        if scaling := matching.unmatched_rope_scaling(self.headers, config):
+            self.warnings.append(
+                f"{self.headers[0].name} has {scaling}, which is not applied, because the config of {self.base.name} "
+                "lacks it. Give --tokenizer a folder whose config.json has that rope_scaling and the context length."
+            )
         if ARCHITECTURES[source.model_type].projector:
             config = self._with_projector(config, find_projector())
         if "vision_config" in config and not source.processor():

@@ -12,7 +12,7 @@ from foveal.checkpoint.folder import Checkpoint
 from foveal.checkpoint.gguf import base_model, selection
 from foveal.checkpoint.gguf.architectures import DECODERS
 from foveal.checkpoint.gguf.assembly import Assembly, MissingProjector
-from foveal.checkpoint.gguf.header import INDEX_FILE, GgufHeader
+from foveal.checkpoint.gguf.header import GgufHeader
 from foveal.checkpoint.gguf.repository import Repository, check_encoding
 from foveal.checkpoint.gguf.store import GgufStore
 from foveal.errors import StartupError
@@ -30,7 +30,7 @@ class GgufModel:
         """The model, if `model` is a GGUF file, a folder with no other weights, or a folder or hub id with a tag."""
         path = Path(model)
         if path.is_dir():
-            is_other = (path / INDEX_FILE).exists() or any(path.glob("*.safetensors"))
+            is_other = any(path.glob("*.safetensors"))
             return None if is_other or not (found := Repository.in_folder(path)).files else cls._tagged(found, None)
         if path.is_file() and path.suffix == ".gguf":
             # In a download of a whole repository, the mmproj file is above a subfolder such as Q4_K_M.
@@ -75,6 +75,8 @@ class GgufModel:
             raise StartupError(f"{first.name} is an mmproj file. Give the model's own GGUF file, which is beside it.")
         if first.metadata.get("general.type") == "adapter":
             raise StartupError(f"{first.name} holds a LoRA adapter. --lora-modules takes adapters in PEFT's format.")
+        if first.metadata.get("general.type") == "imatrix":
+            raise StartupError(f"{first.name} holds an importance matrix. Give the model's own GGUF file.")
         if first.architecture not in DECODERS:
             raise StartupError(
                 f"{first.name} has the GGUF architecture {first.architecture!r}, which is not supported. "
@@ -127,6 +129,12 @@ class GgufModel:
             return None
         header = self.repository.header(name, store)
         check_encoding(header)
+        if selection.stem(name) not in ("", selection.stem(self.file)):
+            log.warning(
+                "%s is used for %s, but is named after another model. If their towers differ, answers about images "
+                "will be wrong. Put the model's own mmproj file beside it.",
+                *(name, self.file),
+            )
         return header
 
     def _announced(self, assembly: Assembly, checkpoint: Checkpoint) -> Checkpoint:

@@ -71,6 +71,23 @@ def check_tokenizer(header: GgufHeader, tokenizer: dict[str, Any]) -> None:
         raise StartupError(f"Its tokenizer is not that of {header.name}, whose token {sampled[token]} is {token!r}.")
 
 
+def unmatched_rope_scaling(headers: list[GgufHeader], config: dict[str, Any]) -> str | None:
+    """The files' RoPE scaling in words, if the config, as it is written, has none or another."""
+    text = config.get("text_config", config)
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or config.get("rope_scaling") or {}
+    rope = rope.get("full_attention", rope)
+    first = headers[0]
+    kind, factor = (first.metadata.get(f"{first.architecture}.rope.scaling.{key}") for key in ("type", "factor"))
+    if kind != "none" and isinstance(factor, int | float) and factor not in (0, 1):
+        kind = kind or "linear"  # llama.cpp's default.
+        is_same_kind = kind == (rope.get("rope_type") or rope.get("type"))
+        if not (is_same_kind and math.isclose(factor, rope.get("factor") or 1, rel_tol=1e-6)):
+            return f"{kind} RoPE scaling by {factor:g}"
+    if first.architecture == "llama" and "rope_freqs.weight" in tensors_of(headers) and not rope.get("factor"):
+        return "llama3 RoPE scaling"
+    return None
+
+
 def _decoder_facts(headers: list[GgufHeader], text: dict[str, Any]) -> Iterator[Fact]:
     first = headers[0]
     tensors = tensors_of(headers)

@@ -9,21 +9,21 @@ from foveal.errors import StartupError
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # As in llama.cpp.
 _PROJECTOR_TAGS = ("F16", "BF16", "F32")  # Best first. A quantized mmproj file comes last.
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-# A projector, an importance matrix, or a draft model for speculation.
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
-_QUANTIZATION = r"b?fp?(16|32)|[it]?q\d(_[a-z0-9]+)*|mxfp4(_moe)?"
+_DRAFT = "mtp|eagle3|dflash|dspark"  # Small models for speculation.
+_DRAFT_PREFIX = re.compile(rf"({_DRAFT})-")
+_DRAFT_SUFFIX_OR_FOLDER = re.compile(rf"[-._]({_DRAFT})\.gguf$|(^|/)({_DRAFT})/")
+_BLOCKS = r"[it]?q\d(_[a-z0-9]+)*|mxfp4(_moe)?"
+_QUANTIZATION = rf"b?fp?(16|32)|{_BLOCKS}"
 _NOT_IN_STEM = re.compile(rf"(?<![a-z0-9])(mmproj|model|gguf|ud|{_QUANTIZATION})\b")
 
 
 def choose_model(where: str, names: Sequence[str], tag: str | None) -> str:
     """The model's first file. `tag` is a quantization, such as Q4_K_M, or a file's name."""
-    models = sorted(
-        name for name in names if not _NOT_A_MODEL.search(PurePosixPath(name).name) and name == splits(name)[0]
-    )
+    if tag and tag in names:
+        return splits(tag)[0]
+    models = _models(names)
     if not models:
         raise StartupError(f"{where} has no GGUF model{f', so the tag {tag} names nothing' if tag else ''}.")
-    if tag in models:
-        return tag
     tags = [tag] if tag else _DEFAULT_TAGS
     matches = next(filter(None, ([name for name in models if _has_tag(name, each)] for each in tags)), [])
     if tag and not matches:
@@ -74,6 +74,19 @@ def stem(name: str) -> str:
     """The letters and digits of a model's name, from the name of its file or its repository."""
     name = _SPLIT.sub("", PurePosixPath(name).name).lower()
     return re.sub(r"[^a-z0-9]", "", _NOT_IN_STEM.sub("", name))
+
+
+def _models(names: Sequence[str]) -> list[str]:
+    """Each model's first file. A whole model with MTP layers may be named as a draft is, but then has no other."""
+    files = sorted(name for name in names if name == splits(name)[0] and not _is_accessory(name))
+    return [name for name in files if not _DRAFT_SUFFIX_OR_FOLDER.search(_SPLIT.sub(".gguf", name).lower())] or files
+
+
+def _is_accessory(path: str) -> bool:
+    """Whether it is a projector, a draft or an importance matrix. A model that was quantized with one may say so."""
+    name = PurePosixPath(path).name.lower()
+    is_matrix = "imatrix" in name and not re.search(rf"(?<![a-z0-9])({_BLOCKS})", name)
+    return is_matrix or "mmproj" in name or bool(_DRAFT_PREFIX.match(name))
 
 
 def _has_tag(name: str, tag: str) -> bool:
