@@ -17,6 +17,7 @@ _ENGINE = [
     "tests/layers/test_decoder.py",
     "tests/services/llm/execution/test_graphs.py",
     "tests/services/llm/sampling/test_device_sampler.py",
+    "tests/services/llm/sampling/test_truncation.py",
 ]
 _PARITY = ["tests/benchmarks/test_device_parity.py"]
 _OPTIONS = "-q --tb=short -rfE --disable-warnings -p no:cacheprovider"

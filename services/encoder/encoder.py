@@ -88,15 +88,15 @@ class Encoder:
         weights = Weights.of(checkpoint, self.kernels)
         cache = WeightCache.of(settings.cache_dir, checkpoint, family.package, "tower", self.kernels)
         weights = replace(weights, cache=cache)
-        self.tower = thread.submit(family.tower, weights).result()
+        on_cpu = self.kernels.device.type == "cpu"
+        self._cores = CoreShare(settings.share_cores if on_cpu else None, "encoder")
+        self.kernels.pace = self._cores.pace
+        self.tower = thread.submit(self._cores.loading()(family.tower), weights).result()
         self.tower_fingerprint: str = thread.submit(_tower_fingerprint, checkpoint, weights).result()
         self._generic = None if family.is_native else cast("TransformersTower", self.tower)
         if self._generic:
             self.tower_fingerprint += f" {self._generic.implementation}"
         prompter = self._generic.processor.prompter if self._generic else family.prompter()
-        on_cpu = self.kernels.device.type == "cpu"
-        self._cores = CoreShare(settings.share_cores if on_cpu else None, "encoder")
-        self.kernels.pace = self._cores.pace
         self.progress = JointProgress()
         self.batcher = None
         if self.tower:

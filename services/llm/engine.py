@@ -59,7 +59,9 @@ class Engine:
         self._tensor_parallel = TensorParallelExecutor(checkpoint, settings, self.kernels.device) if ranks > 1 else None
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self.decoder = load_decoder(checkpoint, self.kernels, settings, Share(0, ranks))
+            with self.cores.loading():
+                self.kernels.pace = self.cores.pace
+                self.decoder = load_decoder(checkpoint, self.kernels, settings, Share(0, ranks))
             budgets = self._tensor_parallel.budgets() if self._tensor_parallel else []
             budget = min([*budgets, memory_budget("llm", checkpoint, self.kernels, settings)])
             limits, self.max_model_len = size_engine(self.decoder, worst_items(prompter, settings), budget, settings)

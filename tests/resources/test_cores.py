@@ -97,3 +97,14 @@ def test_an_engine_that_closes_in_the_middle_of_an_answer_gives_its_cores_back(t
     engine.close()
     other.pace()
     assert torch.get_num_threads() == 4
+
+
+@pytest.mark.usefixtures("four_threads")
+def test_two_loads_at_once_divide_the_cores_and_then_give_them_back():
+    encoder, llm = CoreShare(None, "encoder"), CoreShare(None, "llm")
+    with encoder.loading(), llm.loading():
+        llm.pace()
+        assert torch.get_num_threads() == 2
+    assert torch.get_num_threads() == 4
+    llm.pace()
+    assert torch.get_num_threads() == 4

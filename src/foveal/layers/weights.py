@@ -101,6 +101,7 @@ class Weights:
         """As `stored`, but a quantized matrix stays so. With `index`, only that matrix of a stack is read."""
         source = self._source(name)
         self.loaded.add(self.prefix + name)
+        self.kernels.pace()  # An encoder and an LLM load at the same time.
         weight = source.reader.read(index) if source.reader else self._read(source, index)
         if source.interleaved_head:  # [heads, pairs, 2] to [heads, 2, pairs]
             rows = torch.arange(len(weight)).view(-1, source.interleaved_head // 2, 2)

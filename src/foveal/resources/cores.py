@@ -11,8 +11,9 @@ lives and the second while it works, and the kernel releases both if it dies. Wi
 import ctypes
 import fcntl
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 from weakref import WeakSet
@@ -74,6 +75,17 @@ class CoreShare:
         """Set the thread count to the current fair share. Call it on the compute thread, before each piece of work."""
         others = self._others_at_work()
         use_threads(max(1, (self._all_threads + (others > 0 and self._rounds_up)) // (others + 1)))
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Count as working while weights load. The thread count, which `pace` may lower, is restored afterwards."""
+        threads = torch.get_num_threads()
+        self.claim(True)
+        try:
+            yield
+        finally:
+            self.claim(False)
+            use_threads(threads)
 
     def _others_at_work(self) -> int:
         if self._file is None:

@@ -13,9 +13,7 @@ from foveal.checkpoint.safetensors_header import TensorEntry
 from foveal.layers.decoder_config import DecoderConfig
 from foveal.layers.int4_bits import int4_bits
 
-# The typical bytes of a parameter under --quantization, with its share of the scales. int4 gives a tower up to 8 bits.
-INT4_BYTES = 0.62
-INT8_BYTES = 1.03
+_INT8_BYTES = 1.03  # A parameter under int8 or fp8, with its share of the scales. A tower under int4 takes no more.
 _SCALE_BITS = 0.35  # What int4's scales add to each code.
 
 _DENSE_DTYPES = ("F16", "BF16", "F32", "F64")
@@ -74,7 +72,7 @@ class WeightSizes:
         for name, weight in self._weights.items():
             is_int4 = quantization == "int4" and (name in in_decoder or "lm_head" in name or "embed_tokens" in name)
             if weight.packed_bytes is None and weight.is_matrix and (is_int4 or not _TABLE.search(name)):
-                width = (bits(name) + _SCALE_BITS) / 8 if is_int4 else INT8_BYTES
+                width = (bits(name) + _SCALE_BITS) / 8 if is_int4 else _INT8_BYTES
                 self._weights[name] = replace(weight, packed_bytes=int(weight.parameters * width))
 
     def _split_tensors(self) -> dict[str, tuple[int, str]]:

@@ -1,6 +1,5 @@
 """PaddleOCR-VL's tower. Its decoder has Qwen2-VL's M-RoPE and weight names."""
 
-
 import torch
 from torch import Tensor
 
