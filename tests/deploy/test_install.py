@@ -66,7 +66,8 @@ def imported_packages(path):
 
 
 def test_the_package_imports_no_development_tool():
-    tools = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["dev"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    tools = set(extras["dev"]) - set(extras["cuda"])
     names = {canonicalize_name(Requirement(tool).name) for tool in tools} - {"triton"}  # CUDA's torch installs triton.
     forbidden = {
         package for package, owners in packages_distributions().items() if set(map(canonicalize_name, owners)) <= names

@@ -24,6 +24,7 @@ from foveal.formats.tokenizer import load_tokenizer
 from foveal.kernels.layout import AttentionMetadata
 from foveal.kernels.reference import Kernels
 from foveal.layers.decoder import Batch
+from foveal.layers.source import Source
 from foveal.layers.tower import Tile
 from foveal.layers.weights import Weights
 from foveal.media.header import describe
@@ -298,13 +299,14 @@ def test_exactly_the_published_tensors_are_read_and_their_shapes_fit(version, pa
             {name.replace(layers[0], str(i)): shape for i in range(int(layers[1]) + 1)} if layers else {name: shape}
         )
 
-    def stored(weights, name):
-        seen.add(weights.prefix + name)
-        return torch.empty(shapes[weights.prefix + name], device=meta)
+    def read_shape(weights, source, index):
+        seen.add(source.name)
+        return torch.empty(source.entry["shape"], device=meta)
 
-    monkeypatch.setattr(Weights, "stored", stored)
+    monkeypatch.setattr(Weights, "_read", read_shape)
+    sources = {name: Source(SHARED, name, entry={"shape": shape}) for name, shape in shapes.items()}
     family, kernels = Family.of(Checkpoint(SHARED / f"v{version}/published")), ShapesOnly(meta, torch.bfloat16)
-    weights, config = Weights(kernels, dict.fromkeys(shapes)), family.checkpoint.config
+    weights, config = Weights(kernels, sources), family.checkpoint.config
     tower, decoder = family.tower(weights), family.decoder(weights)
     assert seen == set(shapes)
     assert sum(math.prod(shapes[name]) for name in seen) == parameters

@@ -278,7 +278,7 @@ def test_mistrals_files_are_part_of_the_fingerprint(tiny, tmp_path):
     ("change", "message"),
     [
         ({"moe": {"num_experts": 8}}, "'moe', which is not supported"),
-        ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "quantized"),
+        ({"quantization": {"qformat_weight": "int3"}}, "int3"),
         ({"vision_encoder": {"hidden_size": 32}}, "params.json lacks 'intermediate_size'"),
     ],
 )
