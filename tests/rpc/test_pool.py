@@ -38,7 +38,9 @@ class World:
         self.held, self.listed, (self.port,) = held, [], free_ports(("127.0.0.1", 0))
 
     def look_up(self, host, port, *_):
-        assert host == "renderers.test"
+        if host != "renderers.test":  # The check for a TLS mismatch connects to a replica that is down, by its address.
+            assert host.startswith("127.0.0.")
+            return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (host, port))]
         if not self.listed:
             raise socket.gaierror
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (f"127.0.0.{number}", port)) for number in self.listed]
