@@ -91,8 +91,12 @@ class Encoder:
         on_cpu = self.kernels.device.type == "cpu"
         self._cores = CoreShare(settings.share_cores if on_cpu else None, "encoder")
         self.kernels.pace = self._cores.pace
-        self.tower = thread.submit(self._cores.loading()(family.tower), weights).result()
-        self.tower_fingerprint: str = thread.submit(_tower_fingerprint, checkpoint, weights).result()
+
+        def load() -> tuple[Tower | None, str]:
+            with self._cores.loading():
+                return family.tower(weights), _tower_fingerprint(checkpoint, weights)
+
+        self.tower, self.tower_fingerprint = thread.submit(load).result()
         self._generic = None if family.is_native else cast("TransformersTower", self.tower)
         if self._generic:
             self.tower_fingerprint += f" {self._generic.implementation}"

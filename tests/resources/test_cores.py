@@ -6,10 +6,13 @@ from weakref import WeakSet
 import pytest
 import torch
 
+from foveal.checkpoint import Checkpoint
 from foveal.records import GenerateRequest, Prompt
 from foveal.resources.cores import CoreShare, compute_thread
+from foveal.services.encoder.encoder import Encoder
 from foveal.services.llm.engine import Engine
 from foveal.settings import Settings
+from support.checkpoints import SMOLVLM
 
 PEER = """
 import sys
@@ -108,3 +111,10 @@ def test_two_loads_at_once_divide_the_cores_and_then_give_them_back():
     assert torch.get_num_threads() == 4
     llm.pace()
     assert torch.get_num_threads() == 4
+
+
+@pytest.mark.usefixtures("four_threads")
+def test_the_towers_batch_is_sized_for_all_cores_even_if_an_llm_is_still_loading():
+    checkpoint, settings = Checkpoint.find(SMOLVLM), Settings(SMOLVLM, device="cpu")
+    with CoreShare(None, "llm").loading():
+        assert Encoder(checkpoint, settings).limits.batch_tokens == 4 * 32
