@@ -13,7 +13,7 @@ from foveal.kernels.matrix import Matrix
 from foveal.kernels.reference import ACTIVATIONS, Forward
 
 LIBRARY = "avx512bf16"
-# oneDNN needs a plain copy of the weights for each product, which takes about as long as this many rows on AMX.
+# oneDNN needs a plain copy of the weights for each product, which pays only with many rows. This bound is an estimate.
 MIN_ROWS = 128
 _COPIED_AT_ONCE = 2**21  # Weights. `pace` runs between the parts, and no copy is large.
 

@@ -5,7 +5,7 @@
 #include "quantized.h"
 
 // Without VNNI, x86 multiplies bytes into 16-bit sums of two products. Those are added up for as long as they cannot
-// overflow, and only then widened, so narrower codes are faster: 4-bit ones by a factor of two or more over 8-bit ones.
+// overflow, and only then widened, so narrower codes are faster: 4-bit ones nearly twice as fast as 8-bit ones.
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
 constexpr bool SUMS_IN_16_BITS = true;
 typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));

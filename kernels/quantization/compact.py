@@ -29,7 +29,7 @@ class CompactWeight:
         columns = weight.codes.shape[1]
         if weight.bits < 8:
             parts = weight.codes.split(max(_PACKED_AT_ONCE // columns, 1) if weight.codes.is_cpu else len(weight))
-            weight = replace(weight, codes=torch.cat([_pack(part, weight.bits) for part in parts]))
+            weight = replace(weight, codes=torch.cat([pack_bits(part, weight.bits) for part in parts]))
         order = None if weight.order is None else weight.order.to(device)
         return cls(replace(weight.map_rows(lambda x: x.contiguous().to(device)), order=order), columns)
 
@@ -50,7 +50,8 @@ class CompactWeight:
         return weight.dequantize(dtype)
 
 
-def _pack(codes: Tensor, bits: int) -> Tensor:
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """From one code in a byte to rows of planes, as `CompactWeight` describes them."""
     codes = F.pad(codes, (0, -codes.shape[1] % 8))
     parts = []
     for width in planes(bits):

@@ -18,6 +18,8 @@ from foveal.kernels.quantization.hadamard import unrotate
 
 SUPER_GROUP = 256  # The columns that share one of `super_scales`, as in GGUF's K-quants.
 MIN_GROUP = 16  # A group is a multiple of this many columns, unless it is a whole row.
+# Twice the value of each FP4 (E2M1) code, which makes them integers. A reader halves the scales to match.
+FLOAT4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _ROW_TENSORS = ("codes", "scales", "zeros", "mins", "super_scales", "super_mins")
 _DEQUANTIZED_AT_ONCE = 2**22
 
@@ -37,7 +39,7 @@ class QuantizedWeight:
     scales: Tensor  # [outputs, groups]: float32, float16, bfloat16, float8_e4m3fn or int8.
     zeros: Tensor | int = 0  # uint8 [outputs, groups], or one zero point for all.
     mins: Tensor | None = None  # As `scales`.
-    super_scales: Tensor | None = None  # float32 or float16 [outputs, ceil(columns / SUPER_GROUP)]
+    super_scales: Tensor | None = None  # 16- or 32-bit floats [outputs, ceil(columns / SUPER_GROUP)]
     super_mins: Tensor | None = None  # As `super_scales`.
     levels: tuple[int, ...] | None = None  # The int8 level of each 4-bit code, if that is not the code itself.
     # int64 [columns]: the input that each column multiplies, as with GPTQ's act-order. None means its own.

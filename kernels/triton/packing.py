@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.kernels.matrix import Matrix
-from foveal.kernels.quantization.compact import planes
+from foveal.kernels.quantization.compact import pack_bits
 from foveal.kernels.quantization.hadamard import HADAMARD, WIDTH
 from foveal.kernels.quantization.weight import SUPER_GROUP, QuantizedWeight
 
@@ -112,13 +112,7 @@ def _to_words(codes: Tensor, bits: int) -> Tensor:
     words = codes.new_empty(columns * bits // WORD_BITS, outputs, dtype=torch.int32)
     step = outputs if codes.is_meta else max(_PACKED_AT_ONCE // columns, 1)
     for top in range(0, outputs, step):
-        rest = codes[top : top + step]
-        parts = []
-        for width in planes(bits):
-            shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=codes.device)
-            parts.append(((rest & (1 << width) - 1).unflatten(1, (-1, 8 // width)) << shifts).sum(2, dtype=torch.uint8))
-            rest = rest >> width % 8
-        words[:, top : top + step] = torch.cat(parts, 1).view(torch.int32).T
+        words[:, top : top + step] = pack_bits(codes[top : top + step], bits).view(torch.int32).T
     return words
 
 

@@ -22,8 +22,8 @@ class SparseMoE:
     """A router that chooses a few gated MLPs (experts) for each token, and the weighted sum of their outputs.
 
     A shared expert, which every token uses, is cut into pieces of a routed expert's width. The pieces are stacked after
-    the routed experts, so that the same kernels run both kinds. Under tensor parallelism, each rank holds a part of
-    every expert's width.
+    the routed experts, so that the same kernels run both kinds. In a quantized checkpoint it is a `GatedMLP` instead.
+    Under tensor parallelism, each rank holds a part of every expert's width.
     """
 
     linears: tuple[Linear, ...] = ()  # LoRA adapters cannot target the experts or the router.

@@ -8,10 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from foveal.kernels.quantization.weight import QuantizedWeight
+from foveal.kernels.quantization.weight import FLOAT4_LEVELS, QuantizedWeight
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Twice the values of E2M1.
 
 
 def unpack(kind: str, data: Tensor) -> QuantizedWeight:
@@ -140,7 +139,7 @@ def _mxfp4(blocks: Tensor) -> QuantizedWeight:
     """The scale's exponent plus 127 (1), and codes (16). bfloat16 holds every such power of two exactly."""
     exponent, codes = blocks.split([1, 16], 2)
     scales = torch.exp2(exponent.flatten(1).float() - 128).bfloat16()  # Halved, since the levels are doubled.
-    return QuantizedWeight(_fields(codes, 4, 16), 4, 32, scales, levels=_FP4_LEVELS)
+    return QuantizedWeight(_fields(codes, 4, 16), 4, 32, scales, levels=FLOAT4_LEVELS)
 
 
 _TYPES: dict[str, tuple[int, Callable[[Tensor], QuantizedWeight]]] = {

@@ -10,12 +10,10 @@ from torch import Tensor
 from foveal.checkpoint.quantization import Scheme
 from foveal.checkpoint.quantized_layers import Packing, QuantizedLayer, scale_grid, with_inputs
 from foveal.errors import StartupError
-from foveal.kernels.quantization.weight import SUPER_GROUP, QuantizedWeight, Weight
+from foveal.kernels.quantization.weight import FLOAT4_LEVELS, SUPER_GROUP, QuantizedWeight, Weight
 from foveal.layers.quantized.files import DTYPES, TensorFiles
 from foveal.layers.quantized.unpack import awq_fields, bit_fields, gptq_zeros
 
-# Twice the value of each E2M1 code, which makes them integers. The scales are halved to match.
-_FLOAT4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _EXPONENT_BIAS = 127  # A scale in a plain byte is a power of two, as in the MX formats.
 _GPTQ_KIND = (Packing.COLUMN_WORDS, Packing.AWQ)
 
@@ -58,7 +56,7 @@ class LayerReader:
         weight = QuantizedWeight(codes, layer.bits, layer.block[1], scales, self._zeros(index), order=order)
         if layer.packing is not Packing.FLOAT4:
             return weight
-        weight = replace(weight, levels=_FLOAT4_LEVELS)
+        weight = replace(weight, levels=FLOAT4_LEVELS)
         if not layer.tensors.keys() & {"divisor", "factor"}:
             return replace(weight, scales=(scales.float() if scales.itemsize == 1 else scales) / 2)
         whole = (
