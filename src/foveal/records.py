@@ -272,6 +272,7 @@ class Prompt:
     positions: Positions | None = None
 
 
+MAX_REPETITION_TOKENS = 8192  # The longest pattern, n-gram or window. Each is searched at every token.
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -302,6 +303,41 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
+class RepetitionDetection:
+    """Ends an answer whose last tokens are one pattern, `min_count` times over."""
+
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_pattern_size <= self.max_pattern_size <= MAX_REPETITION_TOKENS:
+            sizes = f"0 <= min_pattern_size <= max_pattern_size <= {MAX_REPETITION_TOKENS}"
+            raise InvalidRequest(f"repetition_detection needs {sizes}.", "repetition_detection")
+        if not (2 if self.max_pattern_size else 0) <= self.min_count < 2**31:
+            message = f"repetition_detection needs a min_count from 2 to {2**31 - 1}, not {self.min_count}."
+            raise InvalidRequest(message, "repetition_detection")
+
+
+@dataclass(frozen=True, slots=True)
+class NgramBan:
+    """Bans each token that would repeat an n-gram of the answer's last `window_size` tokens."""
+
+    ngram_size: int
+    window_size: int = 100
+    whitelist_token_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("ngram_size", "window_size"):
+            if not 1 <= (value := getattr(self, name)) <= MAX_REPETITION_TOKENS:
+                raise InvalidRequest(f"{name} must be between 1 and {MAX_REPETITION_TOKENS}, not {value}.", name)
+        ids = self.whitelist_token_ids
+        if len(ids) > MAX_REPETITION_TOKENS or not all(0 <= token < 2**31 for token in ids):
+            message = f"whitelist_token_ids must be at most {MAX_REPETITION_TOKENS} token ids."
+            raise InvalidRequest(message, "whitelist_token_ids")
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
@@ -318,6 +354,8 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     grammar: Grammar | None = None
+    repetition_detection: RepetitionDetection | None = None
+    ngram_ban: NgramBan | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _SAMPLING_RANGES.items():
@@ -335,6 +373,7 @@ class FinishReason(IntEnum):
     STOP = 1
     LENGTH = 2
     TOOL_CALLS = 3
+    REPETITION = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -446,6 +485,7 @@ class GenerateRequest:
     resume: tuple[Emitted, ...] = ()
     client: bytes = b""
     group: bytes = b""
+    prediction: tuple[int, ...] = field(default=(), repr=False)
 
 
 @dataclass(slots=True)  # A step makes one for each stream, and a frozen one takes five times as long to make.
@@ -457,3 +497,5 @@ class GenerateResponse:
     logprobs: tuple[Logprobs, ...] = ()
     timings: Timings | None = None
     tiles: tuple[TileSources, ...] = ()
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0

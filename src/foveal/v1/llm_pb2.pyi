@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "media", "sampling", "cache_scope", "adapter", "resume", "client", "group")
+    __slots__ = ("prompt", "media", "sampling", "cache_scope", "adapter", "resume", "client", "group", "prediction")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class GenerateRequest(_message.Message):
     RESUME_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_FIELD_NUMBER: _ClassVar[int]
     prompt: _prompt_pb2.Prompt
     media: _containers.RepeatedCompositeFieldContainer[_media_pb2.Media]
     sampling: _sampling_pb2.Sampling
@@ -27,7 +28,8 @@ class GenerateRequest(_message.Message):
     resume: _containers.RepeatedCompositeFieldContainer[Emitted]
     client: bytes
     group: bytes
-    def __init__(self, prompt: _Optional[_Union[_prompt_pb2.Prompt, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Emitted, _Mapping]]] = ..., client: _Optional[bytes] = ..., group: _Optional[bytes] = ...) -> None: ...
+    prediction: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt: _Optional[_Union[_prompt_pb2.Prompt, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Emitted, _Mapping]]] = ..., client: _Optional[bytes] = ..., group: _Optional[bytes] = ..., prediction: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Emitted(_message.Message):
     __slots__ = ("choice", "token_ids")
@@ -38,7 +40,7 @@ class Emitted(_message.Message):
     def __init__(self, choice: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("choice", "token_ids", "finish_reason", "cached_tokens", "logprobs", "timings", "tiles")
+    __slots__ = ("choice", "token_ids", "finish_reason", "cached_tokens", "logprobs", "timings", "tiles", "accepted_prediction_tokens", "rejected_prediction_tokens")
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +48,8 @@ class GenerateResponse(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     choice: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: _sampling_pb2.FinishReason
@@ -53,4 +57,6 @@ class GenerateResponse(_message.Message):
     logprobs: _containers.RepeatedCompositeFieldContainer[_sampling_pb2.Logprobs]
     timings: _sampling_pb2.Timings
     tiles: _containers.RepeatedCompositeFieldContainer[_media_pb2.TileSources]
-    def __init__(self, choice: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[_sampling_pb2.FinishReason, str]] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.Logprobs, _Mapping]]] = ..., timings: _Optional[_Union[_sampling_pb2.Timings, _Mapping]] = ..., tiles: _Optional[_Iterable[_Union[_media_pb2.TileSources, _Mapping]]] = ...) -> None: ...
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+    def __init__(self, choice: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[_sampling_pb2.FinishReason, str]] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_sampling_pb2.Logprobs, _Mapping]]] = ..., timings: _Optional[_Union[_sampling_pb2.Timings, _Mapping]] = ..., tiles: _Optional[_Iterable[_Union[_media_pb2.TileSources, _Mapping]]] = ..., accepted_prediction_tokens: _Optional[int] = ..., rejected_prediction_tokens: _Optional[int] = ...) -> None: ...
