@@ -1,0 +1,6 @@
+"""Reads PDFs with PDFium, in a child process: their pages' sizes, pictures and text."""
+
+from foveal.media.pdf.errors import PdfError, PdfLocked, PdfTooSlow
+from foveal.media.pdf.reader import PageSize, Pdf, PdfReader
+
+__all__ = ["PageSize", "Pdf", "PdfError", "PdfLocked", "PdfReader", "PdfTooSlow"]

@@ -1,0 +1,15 @@
+"""Why a PDF cannot be read."""
+
+from foveal.errors import FovealError
+
+
+class PdfError(FovealError):
+    """`message` completes a sentence whose subject is the file, as in "report.pdf has no pages."."""
+
+
+class PdfLocked(PdfError):
+    """The PDF needs a password, or another one. The caller adds how to give it."""
+
+
+class PdfTooSlow(PdfError):
+    """PDFium passed the reader's time limit."""
