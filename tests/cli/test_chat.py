@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from support import pdfs
 from support.images import image_part, noise, text_part
 from support.stack import FOVEAL
 from support.waiting import eventually
@@ -65,6 +66,21 @@ def test_piped_lines_are_turns_of_one_conversation(foveal, scripted, monkeypatch
     assert second["messages"][:3] == [system, user(text_part("One")), {"role": "assistant", "content": "Yes"}]
     assert [part["type"] for part in second["messages"][3]["content"]] == ["image_url", "text"]
     assert third["messages"] == [system, user(text_part("Three"))]
+
+
+def test_a_pdfs_text_is_the_prediction_for_the_question_that_it_goes_with(foveal, scripted, monkeypatch, tmp_path):
+    (path := tmp_path / "a.pdf").write_bytes(pdfs.numbered(2))
+    scripted.answer = stream({"content": "Yes"})
+    monkeypatch.setattr("sys.stdin", io.StringIO("One\nTwo\n"))
+    assert foveal("chat", "--url", scripted.url, "-i", path).failure is None
+    text = {"type": "content", "content": "This is page 1.\nThis is page 2."}
+    assert [body.get("prediction") for body in scripted.bodies] == [text, None]
+
+
+def test_an_answer_that_looped_says_so(foveal, scripted):
+    event = json.dumps({"choices": [{"delta": {"content": ". . ."}, "finish_reason": "repetition"}]})
+    scripted.answer = stream(end=f"data: {event}\n\ndata: [DONE]\n\n".encode())
+    assert "kept repeating itself" in foveal("chat", "--url", scripted.url, "Hello").err
 
 
 def test_no_text_from_a_server_can_drive_the_terminal(foveal, scripted):

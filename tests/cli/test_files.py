@@ -8,6 +8,7 @@ from PIL import Image
 
 from foveal.cli.errors import CommandError
 from foveal.cli.files import attachments
+from foveal.records import Size
 from support.images import noise, saved
 from support.videos import video_file
 
@@ -52,13 +53,21 @@ def test_each_page_is_an_image(tmp_path, kind, size):
     assert [page.getpixel((99, 99)) for page in pages] == [pytest.approx(colour, abs=3) for colour in COLOURS]
 
 
+@pytest.mark.parametrize("kind", ["PDF", "TIFF"])
+def test_a_page_is_a_picture_of_the_size_that_is_asked_for(tmp_path, kind):
+    first, *others = [Image.new("RGB", (400, 800), colour) for colour in COLOURS]
+    first.save(path := tmp_path / "scan", kind, save_all=True, append_images=others)
+    picture = attachments(path)[1].picture(lambda width, height: Size(round(width / 4), round(height / 8)))
+    assert (picture.size, picture.getpixel((50, 50))) == ((100, 100), pytest.approx(COLOURS[1], abs=3))
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (lambda _: None, "No such file"),
         (os.mkfifo, "not a plain file"),
         (lambda path: path.write_bytes(b""), "is damaged, or is not"),
-        (lambda path: path.write_bytes(b"%PDF-1.7 and no more"), "Data format error"),
+        (lambda path: path.write_bytes(b"%PDF-1.7 and no more"), "is damaged, or is not a PDF"),
         (lambda path: path.write_text("ffconcat version 1.0\nfile other.mp4\n"), "is damaged, or is not"),
     ],
 )

@@ -1,5 +1,6 @@
-"""When `foveal chat` and `foveal batch` are greedy, and when they sample."""
+"""When `foveal chat` and `foveal batch` are greedy, when they sample, and when they keep special tokens."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -76,6 +77,24 @@ def test_a_request_is_greedy_unless_its_fields_ask_for_sampling(sent, fields, ad
 def test_the_card_of_the_requested_model_says_whether_it_samples(sent, scripted, fields, added):
     scripted.cards = [{"id": "scripted", "do_sample": True}, {"id": "greedy", "do_sample": False}]
     assert sent(fields) == fields | added
+
+
+@pytest.mark.parametrize(
+    ("fields", "added"), [({}, {"skip_special_tokens": False}), ({"skip_special_tokens": True}, {})]
+)
+def test_a_model_that_writes_markup_keeps_its_special_tokens(sent, scripted, fields, added):
+    scripted.cards = [{"id": "scripted", "markup": "boxes"}]
+    assert sent(fields) == fields | added | GREEDY
+
+
+def test_a_doctags_model_is_pointed_to_convert_once(foveal, scripted, monkeypatch, tmp_path):
+    scripted.cards = [{"id": "scripted", "markup": "doctags"}]
+    noise(8, 8).save(image := tmp_path / "a.png")
+    runs = [foveal("batch", image, "-o", tmp_path / "out.jsonl", "--prompt", "Read.", "--url", scripted.url)]
+    scripted.answer = lambda _: (200, b"data: [DONE]\n\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO("One\nTwo\n"))
+    runs.append(foveal("chat", "--url", scripted.url))
+    assert [run.err.count("`foveal convert`") for run in runs] == [1, 1]
 
 
 def test_only_routes_that_generate_get_a_temperature(batch, scripted):

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,18 @@ from typing import Any
 import httpx
 
 from foveal.cli.errors import CommandError
-from foveal.cli.sampling import with_default_temperature
-from foveal.cli.server import ServerClient, message_of
+from foveal.cli.sampling import doctags_hint, prediction_field, with_defaults
+from foveal.cli.server import EventSplitter, Refused, ServerClient, message_of
 from foveal.cli.terminal import say, show
 
 Json = dict[str, Any]
 
 _ROUTE = "/v1/chat/completions"
 _HELP = "/add FILE attaches a file, /clear starts afresh, and /exit or Ctrl-D leaves. Ctrl-C stops an answer."
-
-
-class Refused(CommandError):
-    """The server rejected the question or its files with a 4xx status."""
+_ENDINGS = {
+    "length": "(Cut short by --max-tokens, or by the end of the context.)",
+    "repetition": "(Cut short, because it kept repeating itself.)",
+}
 
 
 class ChatSession:
@@ -34,11 +34,13 @@ class ChatSession:
     def __init__(self, server: ServerClient, flags: Namespace) -> None:
         self.server = server
         self.flags = flags
+        self._hint: str | None = None
         self.clear()
 
     def clear(self) -> None:
         self.messages: list[Json] = [{"role": "system", "content": self.flags.system}] if self.flags.system else []
         self.attached: list[Json] = []
+        self.attached_text: list[str] = []  # The text layers of the attached pages.
         # Keyed by the part's path in the request, which is how the server's errors name it.
         self.file_names: dict[str, str] = {}
 
@@ -50,6 +52,11 @@ class ChatSession:
             place = f"messages[{len(self.messages)}].content[{index}]"
             self.file_names[place] = f"{name} (page {attachment.page})" if attachment.page else name
         self.attached += [attachment.part(self.flags.detail) for attachment in found]
+        self.attached_text += filter(None, (attachment.text() for attachment in found))
+
+    def detach(self) -> None:
+        self.attached = []
+        self.attached_text = []
 
     def ask(self, question: str) -> None:
         """Stream an answer. If Ctrl-C stops it, the partial answer joins the history. A failed answer does not."""
@@ -81,19 +88,23 @@ class ChatSession:
             if answer or reason:
                 show("\n", sys.stdout)
         self._remember(message, answer)
-        if reason == "length":
-            say("(Cut short by --max-tokens, or by the end of the context.)")
+        if reason in _ENDINGS:
+            say(_ENDINGS[reason])
 
     def _remember(self, message: Json, answer: str) -> None:
         self.messages += [message, {"role": "assistant", "content": answer}]
-        self.attached = []
+        self.detach()
 
-    def _do_sample(self) -> dict[str, bool]:
-        """Whether each model samples by default. Fetched for each question, since a restart may change the model."""
+    def _cards(self) -> list[Json]:
+        """The served models. They are fetched for each question, since a restart may change them."""
         try:
-            return self.server.models()
+            cards = self.server.cards()
         except CommandError:
-            return {}  # A proxy may pass only chat completions. If the server is at fault, the question will say so.
+            return []  # A proxy may pass only chat completions. If the server is at fault, the question will say so.
+        if (hint := doctags_hint(cards)) and hint != self._hint:
+            say(hint)
+        self._hint = hint
+        return cards
 
     def _naming_files(self, error: str) -> str:
         """Reword "The image at messages[0].content[1] ..." to name the file as the user gave it."""
@@ -101,7 +112,8 @@ class ChatSession:
 
     def _choices(self, messages: list[Json]) -> Generator[Json, None, None]:
         limit = {"max_tokens": self.flags.max_tokens} if self.flags.max_tokens else {}
-        fields = with_default_temperature(_ROUTE, limit | self.flags.fields, self._do_sample())
+        prediction = prediction_field("\n".join(self.attached_text))
+        fields = with_defaults(_ROUTE, limit | prediction | self.flags.fields, self._cards())
         body = json.dumps(fields | {"messages": messages, "stream": True})
         url = self.server.root + _ROUTE
         begun = False
@@ -110,11 +122,11 @@ class ChatSession:
                 if not response.is_success:
                     response.read()
                     self.server.check_key(response)
-                    raise (Refused if response.is_client_error else CommandError)(
-                        self._naming_files(message_of(response))
-                    )
+                    message = self._naming_files(message_of(response))
+                    raise Refused(response, message) if response.is_client_error else CommandError(message)
                 begun = True
-                for data in _events(response):
+                splitter = EventSplitter()
+                for data in (data for chunk in response.iter_bytes() for data in splitter.feed(chunk)):
                     if data == b"[DONE]":
                         return
                     if error := (event := json.loads(data)).get("error"):
@@ -126,14 +138,6 @@ class ChatSession:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise CommandError(f"What answers at {self.server} is not a Foveal server. Check --url.") from None
         raise CommandError("The server stopped before the answer was complete.")
-
-
-def _events(response: httpx.Response) -> Iterator[bytes]:
-    """The data of each server-sent event. httpx's `iter_lines` would also split an answer at U+2028 and the like."""
-    rest = b""
-    for chunk in response.iter_bytes():
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from (line[5:].strip() for line in lines if line.startswith(b"data:"))
 
 
 def run(flags: Namespace) -> None:
@@ -166,7 +170,7 @@ def _names_a_file(word: str) -> bool:
 
 
 def _converse(conversation: ChatSession) -> None:
-    models = conversation.server.models()
+    models = [card["id"] for card in conversation.server.cards()]
     with suppress(ImportError):
         import readline  # noqa: F401  With it, `input` has editing and history.
     say(f"Talking to {conversation.flags.fields.get('model') or next(iter(models), conversation.server)}.\n{_HELP}")
@@ -183,7 +187,7 @@ def _converse(conversation: ChatSession) -> None:
         except CommandError as error:
             say(error.message)
             if isinstance(error, Refused) and conversation.attached:
-                conversation.attached = []  # Or every later question would be refused too.
+                conversation.detach()  # Or every later question would be refused too.
                 say("The files of that question are no longer attached.")
 
 

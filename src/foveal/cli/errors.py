@@ -1,4 +1,4 @@
-"""The error that ends `foveal chat`, `foveal batch` or `foveal check`."""
+"""The error that ends a command other than a server."""
 
 from foveal.errors import FovealError
 

@@ -28,10 +28,33 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FILE", help="the JSONL file to write, or to resume"
     )
-    parser.add_argument("--prompt", type=_non_empty, help="what to ask of each file or page in a folder")
+    parser.add_argument("--prompt", type=non_empty, help="what to ask of each file or page in a folder")
     parser.add_argument("--schema", type=_schema, help="a JSON Schema, or its file, that a folder's answers follow")
     parser.add_argument(
-        "--concurrency", type=values.within(int, 1), default=256, metavar="N", help="requests at once (default: 256)"
+        "--table", type=_table, metavar="FILE", help="also write a .csv or .xlsx file, with a row for each item"
+    )
+    parser.add_argument(
+        "--redo",
+        action="store_true",
+        help="run the items that failed, were cut short or do not fit the schema again, with this command's flags",
+    )
+    add_sender_flags(parser, concurrency=256)
+    server = parser.add_mutually_exclusive_group()
+    server.add_argument(
+        "--model",
+        type=non_empty,
+        help="start a server with this model just for the batch, configured by the FOVEAL_* variables",
+    )
+    _add_request_flags(parser, server)
+
+
+def add_sender_flags(parser: argparse.ArgumentParser, concurrency: int) -> None:
+    parser.add_argument(
+        "--concurrency",
+        type=values.within(int, 1),
+        default=concurrency,
+        metavar="N",
+        help=f"requests at once (default: {concurrency})",
     )
     parser.add_argument(
         "--wait",
@@ -40,22 +63,21 @@ def add_batch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a server that has gone away (default: 120)",
     )
-    server = parser.add_mutually_exclusive_group()
-    server.add_argument(
-        "--model",
-        type=_non_empty,
-        help="start a server with this model just for the batch, configured by the FOVEAL_* variables",
-    )
-    _add_request_flags(parser, server)
 
 
-def _add_request_flags(parser: argparse.ArgumentParser, server: Any) -> None:
-    url = os.environ.get(variable("url")) or _URL
+def add_address_flags(parser: argparse.ArgumentParser, server: Any, default_url: bool = True) -> None:
+    """Add --api-key to `parser`, and --url to `server`, which is the parser or one of its groups."""
+    url = (os.environ.get(variable("url")) or _URL) if default_url else None
+    default = f"(default: FOVEAL_URL, or {_URL})" if default_url else f"such as {_URL}"
     key = os.environ.get(variable("api_key"), "")
-    server.add_argument("--url", type=_url, default=url, help=f"a running server (default: FOVEAL_URL, or {_URL})")
+    server.add_argument("--url", type=_url, default=url, help=f"a running server {default}")
     parser.add_argument(
         "--api-key", type=_key, default=key, metavar="KEY", help="the server's API key (default: FOVEAL_API_KEY)"
     )
+
+
+def _add_request_flags(parser: argparse.ArgumentParser, server: Any) -> None:
+    add_address_flags(parser, server)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--detail", choices=("auto", "low"), help="low spends few tokens on each image or video")
     parser.add_argument("--max-tokens", type=values.within(int, 1), metavar="N", help="tokens in an answer, at most")
@@ -69,10 +91,16 @@ def _add_request_flags(parser: argparse.ArgumentParser, server: Any) -> None:
     )
 
 
-def _non_empty(text: str) -> str:
+def non_empty(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("must not be empty")
     return text
+
+
+def _table(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".csv", ".xlsx"):
+        raise argparse.ArgumentTypeError("must end in .csv or .xlsx")
+    return Path(text)
 
 
 def _url(text: str) -> str:

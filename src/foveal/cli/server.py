@@ -5,22 +5,42 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from foveal.cli.errors import CommandError
+from foveal.cli.terminal import say
 from foveal.settings.declarations import LIFELINE, variable
 
 _STOP_SECONDS = 15
 
 
+class Refused(CommandError):
+    """The server's error belongs to the request, so sending it again cannot help."""
+
+    def __init__(self, response: httpx.Response, message: str = "") -> None:
+        super().__init__(message or message_of(response))
+        self.response = response
+
+
+class EventSplitter:
+    """Finds the data of server-sent events. httpx's `iter_lines` would also split an answer at U+2028 and the like."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        *lines, self._rest = (self._rest + chunk).split(b"\n")
+        return [line[5:].strip() for line in lines if line.startswith(b"data:")]
+
+
 @dataclass(frozen=True, slots=True)
 class ServerClient:
-    """The address and key of a server, and the calls that both `chat` and `batch` make to it."""
+    """The address and key of a server, and the calls that several commands make to it."""
 
     root: str  # Its URL, without /v1.
     key: str = ""
@@ -42,11 +62,8 @@ class ServerClient:
         except OSError as error:
             raise CommandError(f"SSL_CERT_FILE must name a file of PEM certificates: {error.strerror}.") from None
 
-    def models(self) -> dict[str, bool]:
-        """Each served name, the base model's first, and whether its generation_config.json turns sampling on.
-
-        A server whose model cards have no `do_sample` counts as greedy. The call also checks the URL and the key.
-        """
+    def cards(self) -> list[dict[str, Any]]:
+        """The card of each served model, the base model's first. The call also checks the URL and the key."""
         try:
             with self.client() as client:
                 response = client.get(f"{self.root}/v1/models", timeout=30)
@@ -56,7 +73,7 @@ class ServerClient:
         if response.is_server_error:
             raise CommandError(f"The server at {self} is not ready: {message_of(response)}")
         try:
-            return {card["id"]: card.get("do_sample") is True for card in response.json()["data"]}
+            return [card | {"id": str(card["id"])} for card in response.json()["data"]]
         except (ValueError, LookupError, TypeError):
             raise CommandError(f"What answers at {self} is not a Foveal server. Check --url.") from None
 
@@ -93,10 +110,23 @@ def message_of(response: httpx.Response) -> str:
 
 
 @contextmanager
-def own_server(model: str) -> Iterator[ServerClient]:
-    """Run `foveal serve` on free ports. It exits when its stdin closes, so it ends even if this process is killed."""
+def connect(model: str | None, url: str, key: str, settings: Mapping[str, str] | None = None) -> Iterator[ServerClient]:
+    """A server of the command's own if `model` is given, and otherwise the one at `url`."""
+    if model:
+        say(f"Starting {model}")
+    with own_server(model, settings) if model else nullcontext(ServerClient(url, key)) as server:
+        yield server
+
+
+@contextmanager
+def own_server(model: str, settings: Mapping[str, str] | None = None) -> Iterator[ServerClient]:
+    """Run `foveal serve` on free ports. It exits when its stdin closes, so it ends even if this process is killed.
+
+    `settings` has defaults for it, by their names, which the user's FOVEAL_* variables override.
+    """
     key = secrets.token_hex()
-    defaults = {variable("log_level"): "warning", variable("request_timeout"): str(7 * 24 * 3600)}
+    named = {"log_level": "warning", "request_timeout": str(7 * 24 * 3600), **(settings or {})}
+    defaults = {variable(name): value for name, value in named.items()}
     flags = ["--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"]
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "foveal", "serve", *flags, "--", model],
