@@ -9,6 +9,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from foveal.media.pdf import PdfReader
+from support import pdfs
+from support.batch_runs import request
 from support.images import image_part, noise, saved, text_part
 from support.stack import Process
 from support.waiting import eventually
@@ -22,55 +25,6 @@ SCHEMA = {
 NAMED = {"name": "order", "strict": True, "schema": SCHEMA}
 
 
-def request(name, url="/v1/completions", **body):
-    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body or {"prompt": name}})
-
-
-class Batch:
-    def __init__(self, foveal, folder):
-        self.foveal, self.input, self.output = foveal, folder / "in.jsonl", folder / "out.jsonl"
-
-    def write(self, *lines):
-        self.input.write_text("".join(line + "\n" for line in lines), "utf-8", "surrogateescape")
-
-    def fill(self, count):
-        self.write(*map(request, names := list(map(str, range(count)))))
-        return Counter(names)
-
-    def run(self, server, *flags):
-        return self.foveal("batch", self.input, "-o", self.output, "--url", server.url, *flags)
-
-    @property
-    def lines(self):
-        return list(map(json.loads, self.output.read_bytes().splitlines()))
-
-    @property
-    def answers(self):
-        return {line["custom_id"]: line["response"]["body"] for line in self.lines if not line["error"]}
-
-    @property
-    def errors(self):
-        return [(line["custom_id"], line["error"]["message"]) for line in self.lines if line["error"]]
-
-    @property
-    def names(self):
-        return Counter(line["custom_id"] for line in self.lines)
-
-
-@pytest.fixture
-def batch(foveal, tmp_path):
-    return Batch(foveal, tmp_path)
-
-
-@pytest.fixture
-def folder(batch, tmp_path):
-    batch.input = tmp_path / "folder"
-    (batch.input / "inner").mkdir(parents=True)
-    noise(40, 30).save(batch.input / "a.png")
-    noise(40, 30, 1).save(batch.input / "inner/no suffix", "PNG")
-    return batch.input
-
-
 def test_each_route_answers_as_it_does_over_http(batch, tiny_stack):
     messages = [{"role": "user", "content": [image_part(noise(40, 30)), text_part("What?")]}]
     batch.write(
@@ -82,7 +36,7 @@ def test_each_route_answers_as_it_does_over_http(batch, tiny_stack):
     done = batch.run(tiny_stack, "--fields", '{"temperature": 0, "max_tokens": 16}')
     assert done.failure is None
     assert "4/4" in done.err
-    assert done.err.endswith("2 answered, 2 failed.\n")
+    assert done.err.endswith(" 2 failed.\n")
     text = tiny_stack.client.completions.create(model=tiny_stack.model, prompt="Once", temperature=0).choices[0].text
     assert batch.answers["text"]["choices"][0]["text"] == text
     assert (
@@ -152,10 +106,34 @@ def test_a_schema_that_cannot_hold_stops_the_batch_before_any_item(batch, folder
 def test_the_last_lines_tell_of_failures_and_cut_answers_even_from_an_earlier_run(batch, tiny_stack):
     batch.write(request("a", prompt="Once", model="gpt-4o"), request("b", prompt="Once", max_tokens=1, ignore_eos=True))
     for _ in range(2):
-        failure, cut, total = batch.run(tiny_stack).err.splitlines()[-3:]
+        failure, cut, remedy, total = batch.run(tiny_stack).err.splitlines()[-4:]
         assert failure == f"The first failure: 'a': {dict(batch.errors)['a']}"
-        assert cut.startswith("1 answer(s) were cut short")
-        assert total.endswith("1 answered, 1 failed.")
+        assert cut == "Cut short by max_tokens, or by the end of the context: 'b'"
+        assert "--redo" in remedy
+        assert total.endswith("0 answered, 1 cut short, 1 failed.")
+
+
+def test_a_pages_text_layer_is_its_prediction_unless_the_fields_set_one(batch, scripted, tmp_path):
+    (path := tmp_path / "a.pdf").write_bytes(pdfs.pdf("The total is 12.", noise(9, 9)))
+    batch.input = path
+    batch.run(scripted, "--prompt", "What?", "--concurrency", 1)
+    batch.output.unlink()
+    batch.run(scripted, "--prompt", "What?", "--fields", '{"prediction": null}')
+    text = {"type": "content", "content": "The total is 12."}
+    assert [body.get("prediction") for body in scripted.bodies] == [text, None, None, None]
+
+
+def test_a_pdf_that_hangs_or_is_locked_fails_only_its_own_items(batch, folder, scripted, monkeypatch):
+    (folder / "0 hangs.pdf").write_bytes(pdfs.endless())
+    (folder / "1 locked.pdf").write_bytes(pdfs.numbered(1, password="sesame"))
+    (folder / "2 fine.pdf").write_bytes(pdfs.numbered(1))
+    with PdfReader(seconds=5) as reader:
+        monkeypatch.setattr("foveal.cli.files._READER", reader)
+        assert batch.run(scripted, "--prompt", "What?").failure is None
+    assert batch.answers.keys() == {"2 fine.pdf#page=1", "a.png", "inner/no suffix"}
+    errors = dict(batch.errors)
+    assert "took more than 5 seconds" in errors["0 hangs.pdf#page=1"]
+    assert errors["1 locked.pdf"].endswith("is locked with a password. Save an unlocked copy.")
 
 
 def test_a_bad_line_is_its_own_error_once(batch, scripted):
@@ -218,7 +196,7 @@ def test_half_an_emoji_in_a_line_an_answer_or_an_error_is_kept_and_resumes(batch
 
 def test_a_real_server_answers_half_an_emoji_as_a_replacement_character(batch, tiny_stack):
     batch.write(request("half", prompt="Cut \ud83d"), request("replaced", prompt="Cut \ufffd"))
-    assert batch.run(tiny_stack).err.endswith("2 answered, 0 failed.\n")
+    assert batch.run(tiny_stack).err.endswith(" 0 failed.\n")
     assert batch.answers["half"]["choices"] == batch.answers["replaced"]["choices"]
 
 
@@ -254,14 +232,14 @@ def test_an_output_that_is_some_other_file_is_left_alone(batch, scripted, conten
     assert batch.output.read_text() == content
 
 
-@pytest.mark.parametrize("change", ["prompt", "schema", "image", "model"])
+@pytest.mark.parametrize("change", ["prompt", "schema", "detail", "model"])
 def test_answers_to_another_question_are_never_mixed_in(batch, folder, scripted, change):
     batch.run(scripted, "--prompt", "What?")
     before = batch.output.read_bytes()
-    noise(9, 9).save(folder / ("a.png" if change == "image" else "new.png"))
+    noise(9, 9).save(folder / "new.png")
     scripted.model = "other" if change == "model" else scripted.model
-    flags = {"prompt": ("--prompt", "Who?"), "schema": ("--schema", "{}")}.get(change, ())
-    assert "another --output" in batch.run(scripted, "--prompt", "What?", *flags).failure
+    flags = {"prompt": ("--prompt", "Who?"), "schema": ("--schema", "{}"), "detail": ("--detail", "low")}
+    assert "another --output" in batch.run(scripted, "--prompt", "What?", *flags.get(change, ())).failure
     assert (batch.output.read_bytes(), len(scripted.bodies)) == (before, 2)
 
 

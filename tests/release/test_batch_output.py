@@ -10,6 +10,9 @@ from shutil import copytree
 
 import pytest
 
+from support.batch_runs import completion, csv_rows
+from support.images import noise
+
 RELEASED = Path(__file__).with_name("0.1.0") / "batch"
 QUESTION = "--prompt", "What colour?", "--detail", "low", "--max-tokens", 8, "--system", "Be brief."
 
@@ -40,3 +43,44 @@ def test_a_released_output_resumes_with_nothing_lost_or_answered_twice(
         lines = list(map(json.loads, output.read_bytes().splitlines()))
         assert [line["custom_id"] for line in lines] == [*done, *left]
         assert [body["temperature"] for body in scripted.bodies] == list(left.values())
+
+
+@pytest.fixture
+def copy(scripted, tmp_path):
+    scripted.model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    return copytree(RELEASED, tmp_path / "copy")
+
+
+def test_a_released_outputs_cut_answers_can_be_redone(foveal, scripted, copy):
+    output = copy / "requests.out.jsonl"
+    command = "batch", copy / "requests.jsonl", "-o", output, "--url", scripted.url, "--table", copy / "table.csv"
+    foveal(*command)
+    before = {line["custom_id"]: line for line in map(json.loads, output.read_bytes().splitlines())}
+    statuses = [row["status"] for row in csv_rows(copy / "table.csv")]
+    assert statuses == ["cut", "cut", "failed", "failed", "cut", "ok", "ok", "ok", "ok"]
+    scripted.answer = lambda _: completion("Whole.")
+    larger = "--fields", '{"max_tokens": 99}'
+    for flags in ((*larger, "--redo"), (), larger):
+        assert foveal(*command, *flags).failure is None
+        assert [body["max_tokens"] for body in scripted.bodies[4:]] == [99] * 4
+    after = list(map(json.loads, output.read_bytes().splitlines()))
+    assert sorted(line["id"] for line in after) == sorted(line["id"] for line in before.values())
+    assert [line["response"] for line in after if line["custom_id"] == "last"] == [before["last"]["response"]]
+
+
+@pytest.mark.parametrize("gone", [["a.png"], ["a.png", "b.tiff"]])
+def test_a_released_outputs_folder_can_be_an_inbox(foveal, scripted, copy, gone):
+    """Once all its files have left, such an output cannot show that the prompt is the same, and says so."""
+    output = copy / "folder.out.jsonl"
+    command = "batch", copy / "folder", "-o", output, "--url", scripted.url, "--table", copy / "table.csv", *QUESTION
+    before = output.read_bytes()
+    assert "another --output" in foveal(*command, "--prompt", "What shape?").failure
+    for name in gone:
+        (copy / "folder" / name).unlink()
+    noise(8, 8).save(copy / "folder/new.png")
+    done = foveal(*command)
+    assert (done.failure, "if the prompt has changed" in done.err) == (None, len(gone) == 2)
+    assert output.read_bytes().startswith(before)
+    rows = {row["custom_id"]: row for row in csv_rows(copy / "table.csv")}
+    assert (rows["a.png"]["answer"], rows["a.png"]["input"], rows["new.png"]["status"]) == ("Red.", "left", "ok")
+    assert "another prompt" in foveal(*command, "--prompt", "What shape?").failure

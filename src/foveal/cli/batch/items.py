@@ -2,39 +2,65 @@
 
 import hashlib
 import json
-import mimetypes
-import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from foveal.cli.batch.schemas import Schema, schema_of
 from foveal.cli.errors import CommandError
-from foveal.cli.files import Attachment, NotMedia, attachments
+from foveal.cli.files import Attachment, Locked, NotMedia, attachments, is_named_as_media, walk
+from foveal.cli.sampling import prediction_field
 from foveal.cli.terminal import say
 
 Json = dict[str, Any]
 
 ID_PREFIX = "batch_req_"
 _CHAT = "/v1/chat/completions"
+# The fields that say what is asked. The others, such as max_tokens, say how, and --redo may change them.
+_QUESTION_FIELDS = (
+    *("messages", "prompt", "input", "system", "instructions"),
+    *("response_format", "structured_outputs", "guided_json", "text", "output_config", "output_format"),
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """One request, and so one line of the output. Its id and body are computed lazily, since each may read a file."""
+    """One request, and so one line of the output. Its hashes and body are lazy, since each may read a file."""
 
     custom_id: str | int | None
     id: Callable[[], str]  # A hash of the whole request, by which a resumed run recognizes it.
+    input: Callable[[], str] = str  # A hash of the file or the line alone, without the flags.
     url: str = ""
     body: Callable[[], Json] = dict
+    schema: Schema | None = None
     fault: str = ""  # If not empty, why the item is invalid and cannot be sent.
 
 
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The items, which can be read more than once, and hashes of what the command line asks of them all."""
+
+    items: Iterable[Item]
+    is_folder: bool
+    flags: str  # Covers every flag that reaches a request.
+    question: str  # Covers only the prompts and the schema.
+    schema: Schema | None = None  # Of a folder's answers.
+
+
+def _digest(*asked: Any) -> str:
+    """Stored outputs are resumed by these hashes, so neither this function nor what it is given may change."""
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:32]
+
+
 def _id(*asked: Any) -> str:
-    """An item's id. Stored outputs are resumed by it, so neither the hash nor its inputs may change."""
-    return ID_PREFIX + hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:32]
+    return ID_PREFIX + _digest(*asked)
+
+
+def _question_digest(fields: Json, *prompts: str | None) -> str:
+    return _digest(*prompts, {name: fields[name] for name in _QUESTION_FIELDS if name in fields})
 
 
 def _faulty(custom_id: str | int | None, fault: str) -> Item:
@@ -58,6 +84,9 @@ class Lines:
             for number, line in enumerate(file, 1):
                 if not line.isspace():
                     yield self._item(line.removeprefix("\ufeff"), number, seen)  # Concatenated files have a BOM each.
+
+    def batch(self) -> Batch:
+        return Batch(self, False, _digest(self.fields), _question_digest(self.fields))
 
     def is_one_document(self) -> bool:
         """Whether the file starts like a JSON array of requests or an indented JSON object, instead of JSONL."""
@@ -89,8 +118,9 @@ class Lines:
             return _faulty(custom_id, f"Line {number} needs a url such as {_CHAT}.")
         if not isinstance(body, dict):
             return _faulty(custom_id, f"Line {number} needs a body that is a JSON object.")
+        own = cache(partial(_digest, custom_id, url, _without_streaming(body)))
         body = _without_streaming(body | self.fields)
-        return Item(custom_id, cache(partial(_id, custom_id, url, body)), url, body.copy)
+        return Item(custom_id, cache(partial(_id, custom_id, url, body)), own, url, body.copy, schema_of(body))
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,60 +135,52 @@ class Question:
     def body(self, attachment: Attachment) -> Json:
         system = [{"role": "system", "content": self.system}] if self.system else []
         content = [attachment.part(self.detail), {"type": "text", "text": self.prompt}]
-        return _without_streaming(self.fields) | {"messages": [*system, {"role": "user", "content": content}]}
+        messages = [*system, {"role": "user", "content": content}]
+        return prediction_field(attachment.text()) | _without_streaming(self.fields) | {"messages": messages}
 
-    def id(self, custom_id: str, content: Callable[[], str]) -> str:
-        return _id(custom_id, content(), self.prompt, self.system, self.detail, self.fields)
+    def item(self, custom_id: str, attachment: Attachment, content: Callable[[], str], schema: Schema | None) -> Item:
+        """`content` gives the hash of the attachment's file."""
+        return Item(
+            custom_id,
+            lambda: _id(custom_id, content(), self.prompt, self.system, self.detail, self.fields),
+            lambda: _digest(custom_id, content()),
+            _CHAT,
+            partial(self.body, attachment),
+            schema,
+        )
 
 
-def folder_items(source: Path, question: Question, output: Path) -> list[Item]:
+def folder_batch(source: Path, question: Question, written: Collection[Path]) -> Batch:
     """An item for each media file or PDF page under `source`, which may also be a single file.
 
-    Other files, such as labels, are skipped. An unreadable file with a media extension becomes a failed item.
+    Other files, such as labels, are skipped, and those in `written` are skipped without a note. An unreadable file with
+    a media extension becomes a failed item.
     """
     root = source if source.is_dir() else source.parent
+    schema = schema_of(question.fields)
     items: list[Item] = []
     others: list[str] = []
-    for path in _walk(source):
+    for path in walk(source):
         name = path.relative_to(root).as_posix()
         try:
             found = attachments(path)
+        except Locked as error:
+            items.append(_faulty(name, f"{error.message} Save an unlocked copy."))
+            continue
         except CommandError as error:
-            if not isinstance(error, NotMedia) or _is_named_as_media(path):
+            if not isinstance(error, NotMedia) or is_named_as_media(path):
                 items.append(_faulty(name, error.message))
-            elif not (output.exists() and path.samefile(output)):
+            elif not any(ours.exists() and path.samefile(ours) for ours in written):
                 others.append(name)
             continue
         content = cache(partial(_content_hash, path))
         for attachment in found:
             custom_id = f"{name}#page={attachment.page}" if attachment.page else name
-            items.append(
-                Item(custom_id, partial(question.id, custom_id, content), _CHAT, partial(question.body, attachment))
-            )
+            items.append(question.item(custom_id, attachment, content, schema))
     if others:
         say(f"Passing over {len(others)} file(s) that are not media or PDFs, such as {others[0]}.")
-    return items
-
-
-def _walk(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the files that are not hidden, sorted by name. An unlistable folder is yielded too, and fails later."""
-    try:
-        real = path.resolve()
-        names = sorted(os.listdir(path))
-    except (OSError, RuntimeError):
-        yield path
-        return
-    if real not in ancestors:  # A symlink may lead back to an ancestor.
-        for name in names:
-            if not name.startswith("."):
-                yield from _walk(path / name, ancestors | {real})
-
-
-def _is_named_as_media(path: Path) -> bool:
-    kind = mimetypes.guess_type(f"file{path.suffix}")[0] or ""
-    # Some versions of Python's mimetypes lack these.
-    unlisted = path.suffix.lower() in (".webp", ".mkv", ".flac", ".m4a", ".ogg")
-    return unlisted or kind.startswith(("image/", "video/", "audio/", "application/pdf"))
+    flags = _digest(question.prompt, question.system, question.detail, question.fields)
+    return Batch(items, True, flags, _question_digest(question.fields, question.prompt, question.system), schema)
 
 
 def _content_hash(path: Path) -> str:
