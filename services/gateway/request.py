@@ -7,6 +7,7 @@ from typing import Any
 
 from foveal.errors import InvalidRequest, TooLarge
 from foveal.records import (
+    MAX_PREDICTION_CHARACTERS,
     CallPiece,
     Chat,
     FinishReason,
@@ -64,10 +65,15 @@ class Request:
     tenant: bytes = b""  # A hash of the API key. Tenants share no cache entry.
     client: bytes = b""  # Identifies the client for fair queuing.
     group: bytes = b""  # The same for all the prompts of one API request.
+    prediction: str = field(default="", repr=False)  # Text that the answer is expected to resemble.
+    keeps_stop: bool = False  # Whether the stop string that ends the answer stays in its text.
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
             raise InvalidRequest(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.", "stop")
+        if len(self.prediction) > MAX_PREDICTION_CHARACTERS:
+            message = f"prediction has more than {MAX_PREDICTION_CHARACTERS} characters. Send only its start."
+            raise InvalidRequest(message, "prediction")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +82,8 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +113,11 @@ class Delta:
     stop_string: str = ""
     timings: Timings | None = None
     media: tuple[ItemDetails, ...] = ()
+
+    @property
+    def stop_reason(self) -> str:
+        """As in vLLM: the stop string that ended the answer, or a fixed text for a loop."""
+        return "repetition_detected" if self.finish_reason is FinishReason.REPETITION else self.stop_string
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:

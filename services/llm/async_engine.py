@@ -10,16 +10,16 @@ import queue
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
-from foveal.errors import DeviceBroken, FovealError
+from foveal.errors import DeviceBroken, FovealError, InvalidRequest
 from foveal.formats.arrays import to_tensor
-from foveal.records import EncodeRequest, EncodeResponse, GenerateRequest, GenerateResponse
+from foveal.records import MAX_PREDICTION_CHARACTERS, EncodeRequest, EncodeResponse, GenerateRequest, GenerateResponse
 from foveal.resources.cores import compute_thread
 from foveal.resources.liveness import check_device
 from foveal.rpc.threads import begin_request, off_loop, off_loop_if_large
@@ -29,12 +29,17 @@ from foveal.services.llm.output_collector import OutputCollector
 from foveal.services.llm.sampling.grammars.compiler import GrammarCompiler
 from foveal.services.llm.sampling.grammars.isolated import AnyMatcher
 from foveal.services.llm.sampling.grammars.masks import MaskThreads
+from foveal.services.llm.sampling.grammars.matcher import Matcher
 from foveal.services.llm.sequence import PendingEmbeddings, Sequence
+from foveal.services.llm.speculation.prediction import Prediction
+from foveal.services.llm.speculation.prediction_proposer import PredictionProposer
+from foveal.services.llm.speculation.selection import LONGEST_DRAFT, likely_guesses
 from foveal.settings import Settings
 
 Encode = Callable[[EncodeRequest], AsyncGenerator[EncodeResponse, None]]
 
 _MAX_UNREAD_TOKENS = 4096  # A call that has this many unsent, beyond gRPC's buffers, is paused.
+_RESUMED_TOKEN_COST = 16  # In tokens of a prompt. The search for repeats goes through them one by one.
 
 
 class AsyncEngine:
@@ -67,8 +72,11 @@ class AsyncEngine:
         """Closing the stream frees its sequences' blocks, and cancels their calls to the encoder."""
         begin_request(request.client)
         size = len(request.prompt.token_ids) + len(request.sampling.stop_token_ids) + len(request.sampling.logit_bias)
+        size += _RESUMED_TOKEN_COST * sum(len(emitted.token_ids) for emitted in request.resume)
         first = await off_loop_if_large(size, self.engine.prepare, request)
         sequences = [first, *first.followers]
+        if request.prediction:
+            await off_loop(len(request.prediction), self._predict, sequences)
         matchers: list[AnyMatcher] = []
         if grammar := request.sampling.grammar:
             matchers = await self.grammars.matchers(grammar, len(sequences), request.client)
@@ -112,6 +120,13 @@ class AsyncEngine:
                 self._commands.put(partial(self.engine.scheduler.remove, sequence))
             for task in collector.tasks:
                 task.cancel()
+
+    def _predict(self, sequences: list[Sequence]) -> None:
+        with suppress(InvalidRequest):  # A model with no tokenizer gives the same answer without drafts.
+            text = sequences[0].request.prediction[:MAX_PREDICTION_CHARACTERS]
+            prediction = Prediction(text, self.grammars.vocabulary(), self.engine.decoder.vocabulary)
+            for sequence in sequences:
+                sequence.proposer = PredictionProposer(prediction, sequence.prompt_length)
 
     async def _constrain(self, sequences: list[Sequence], matchers: list[AnyMatcher]) -> None:
         for sequence, matcher in zip(sequences, matchers, strict=True):
@@ -190,6 +205,29 @@ class AsyncEngine:
             if not sequence.matcher.has_mask:
                 sequence.awaits_mask = True
                 self._loop.call_soon_threadsafe(self._start_task, sequence, self._compute_mask)
+        self._look_ahead([sequence for sequence in sequences if not sequence.awaits_mask])
+
+    def _look_ahead(self, sequences: list[Sequence]) -> None:
+        """Find what each grammar lets the next step draft. Where drafts slow a step, forced tokens are too few."""
+        scheduler = self.engine.scheduler
+        limits = scheduler.limits
+        if not sequences or (streams := len(scheduler.running)) > limits.draft_streams:
+            return
+        most = min(-(-limits.draft_tokens // len(sequences)), LONGEST_DRAFT)
+        least = streams / (streams + limits.step_overhead)  # No step drafts a token that is less likely.
+        proposed = {}
+        for sequence in sequences:
+            if isinstance(sequence.matcher, Matcher) and sequence.matcher.rest <= 0:
+                if proposer := scheduler.proposer_of(sequence):
+                    proposed[sequence.matcher] = likely_guesses(proposer, most, least)
+                elif limits.draft_slowdown == 1:
+                    proposed[sequence.matcher] = []
+        vocabulary = self.engine.decoder.vocabulary
+        found = self._masks.look_ahead(proposed, most)
+        for sequence in sequences:
+            # A tokenizer may have tokens that the model cannot embed, and a grammar may force one.
+            if (ahead := found.get(sequence.matcher)) and all(token < vocabulary for token, _ in ahead.guesses):
+                sequence.lookahead = ahead
 
     def _request_embeddings(self, sequence: Sequence, fetch: PendingEmbeddings) -> None:
         self._loop.call_soon_threadsafe(self._start_task, sequence, partial(self._fetch, fetch))

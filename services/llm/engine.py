@@ -26,6 +26,7 @@ from foveal.services.llm.execution.loading import kernels_for, load_decoder
 from foveal.services.llm.execution.lora import load_adapter, unload_adapter
 from foveal.services.llm.execution.model_runner import ModelRunner
 from foveal.services.llm.execution.tensor_parallel import TensorParallelExecutor, WorkerLost
+from foveal.services.llm.repetition import LoopDetector, NgramBanner
 from foveal.services.llm.sampling.device_sampler import FAILED, PendingSample
 from foveal.services.llm.sampling.head import SamplingHead
 from foveal.services.llm.scheduling.batch import ScheduledBatch
@@ -118,8 +119,9 @@ class Engine:
             return None
         self._pace()
         self.steps += 1
-        # `kernels.queued` means that kernels run asynchronously, as on CUDA. Drafts need the last step's tokens.
-        if self.kernels.queued and not self.scheduler.limits.draft_tokens:
+        # `kernels.queued` means that kernels run asynchronously, as on CUDA. The step after a draft depends on how
+        # much of it is accepted, so it cannot be planned ahead.
+        if self.kernels.queued and not any(chunk.draft for chunk in batch.chunks):
             return self._run_overlapped(batch, hidden)
         return self._run(batch)
 
@@ -127,8 +129,8 @@ class Engine:
         self.progress.tick()
         self.cores.pace()
 
-    def _schedule(self) -> ScheduledBatch:
-        batch = self.scheduler.schedule()
+    def _schedule(self, drafts: bool = True) -> ScheduledBatch:
+        batch = self.scheduler.schedule(drafts)
         if copies := self.scheduler.cache.copies:
             self.runner.copy_blocks(copies)
             copies.clear()
@@ -179,6 +181,8 @@ class Engine:
 
         The next step's sampling is left to the next call. By then the host knows every token before it, which
         penalties and grammars need, and the device has had the forward pass to work on meanwhile.
+
+        A draft needs the last token too. So if drafts would have paid in this step, the next is not queued.
         """
         try:
             pending = self.head.start(self.runner.run(batch) if hidden is None else hidden, batch)
@@ -187,8 +191,10 @@ class Engine:
             pending = None
         if pending is None:
             return self._run_each_alone(batch)
+        drafts_next = hidden is not None and self.scheduler.would_draft(batch)
         self.scheduler.advance(batch)
-        self._queue_next(pending)
+        if not drafts_next:
+            self._queue_next(pending)
         try:
             sampled = pending.read()
         except Exception as error:  # The step counts as computed, so it cannot run again.
@@ -208,7 +214,7 @@ class Engine:
 
     def _queue_next(self, pending: PendingSample) -> None:
         """If the forward pass fails, its batch is dropped. The next step schedules it again, and finds the fault."""
-        if batch := self._schedule():
+        if batch := self._schedule(drafts=False):
             try:
                 self._ahead = batch, self.runner.run(batch, pending.tokens)
             except Exception as error:
@@ -285,6 +291,8 @@ class Engine:
             first.shared.branch_points  # noqa: B018  It scans the prompt, which no step should wait for.
         others = range(1, request.sampling.n)
         first.followers = [Sequence(request, most, BLOCK_SIZE, choice, shared=first.shared) for choice in others]
+        for sequence in (first, *first.followers):
+            _watch_for_repeats(sequence)
         if full_blocks := len(token_ids) // BLOCK_SIZE:  # Hash now, so that no step waits for a long prompt.
             first.block_hash(full_blocks - 1)
         return first
@@ -305,3 +313,12 @@ class Engine:
             "kv_tokens": self.cache_layout.tokens_in(scheduler.pool.size, BLOCK_SIZE),
             "blocks_in_use": scheduler.pool.size - scheduler.pool.available,
         }
+
+
+def _watch_for_repeats(sequence: Sequence) -> None:
+    sampling = sequence.request.sampling
+    resumed = sequence.token_ids[sequence.prompt_length :]
+    if sampling.repetition_detection and sampling.repetition_detection.max_pattern_size:
+        sequence.loop_detector = LoopDetector(sampling.repetition_detection, resumed)
+    if sampling.ngram_ban:
+        sequence.ngram_banner = NgramBanner(sampling.ngram_ban, resumed)

@@ -77,4 +77,6 @@ def _merged(group: list[GenerateResponse]) -> GenerateResponse:
         logprobs=tuple(entry for response in group for entry in response.logprobs),
         timings=last.timings or first.timings,
         tiles=first.tiles,
+        accepted_prediction_tokens=sum(response.accepted_prediction_tokens for response in group),
+        rejected_prediction_tokens=sum(response.rejected_prediction_tokens for response in group),
     )

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from foveal.records import FinishReason, GenerateRequest, Logprobs, Run, Span, digest, item_id
-from foveal.services.llm.ngram_proposer import NgramProposer
+from foveal.services.llm.speculation.selection import Proposer
 
 NULL_BLOCK = -1  # In a block table, it takes the place of a block that has fallen behind a sliding window.
 _HASH_HEADER = struct.Struct("3q")  # The sizes of what a block's hash covers, so that its parts' boundaries count.
@@ -48,15 +48,17 @@ class SharedState:
         self.prompt_hashes: list[bytes] = []  # The hashes of the prompt's full blocks, computed as they are needed.
         self.span_starts = [span.embedded[0].offset for span in request.prompt.spans]
         self.span_ends = [span.embedded[-1].end for span in request.prompt.spans]
-        # In `SchedulerLimits`' unit. Logprobs, a bias or a grammar cost about as much as a token does on a small model.
-        self.sampling_cost = int(sampling.logprobs is not None or bool(sampling.logit_bias or sampling.grammar))
+        # In `SchedulerLimits`' unit. Logprobs, a bias, a ban or a grammar cost about as much as a small model's token.
+        restricted = bool(sampling.logit_bias or sampling.grammar or sampling.ngram_ban)
+        self.sampling_cost = int(sampling.logprobs is not None or restricted)
         self.decode_offset = request.prompt.positions.decode_offset if request.prompt.positions else 0
-        # Whether a bias or a penalty changes its logits at every step.
+        # Whether a bias, a penalty or a ban changes its logits at every step.
         self.penalized = bool(
             sampling.repetition_penalty != 1
             or sampling.presence_penalty
             or sampling.frequency_penalty
             or sampling.logit_bias
+            or sampling.ngram_ban
         )
         # Whether sampling needs only `draw_settings`, unless a grammar is attached.
         self.plain = not (self.penalized or sampling.min_tokens) and sampling.logprobs is None
@@ -107,7 +109,10 @@ class Sequence:
     blocked_since: int = 0  # The step at which it first had to wait for KV blocks.
     leads: bool = False  # It is its request's first choice, and has yet to finish its prefill.
     preempted: bool = False
-    proposer: NgramProposer | None = None  # Only under speculative decoding.
+    proposer: Proposer | None = None  # With a prediction, or under --speculative.
+    lookahead: Any = None  # Under a grammar, the `Lookahead` from its last token, if there is one.
+    loop_detector: Any = None  # Its `LoopDetector`, under `repetition_detection`.
+    ngram_banner: Any = None  # Its `NgramBanner`, under an n-gram ban.
     _answer_hashes: list[bytes] = field(default_factory=list)  # For the blocks after the prompt's full ones.
 
     def __post_init__(self) -> None:
@@ -245,9 +250,14 @@ class Sequence:
         token_ids[-1] = token
         if token in self.shared.stop_token_ids:
             return FinishReason.STOP
+        if self.loop_detector is not None:
+            self.loop_detector.add(token)
+        if self.ngram_banner is not None:
+            self.ngram_banner.add(token)
         if self.matcher is not None:
             self.matcher.consume(token)
-        elif len(token_ids) < self.max_length:
+            self.lookahead = None
+        elif len(token_ids) < self.max_length and self.loop_detector is None:
             return None
         return self.finish_reason()
 
@@ -263,4 +273,8 @@ class Sequence:
             return FinishReason.STOP
         if self.matcher is not None and self.matcher.complete:
             return FinishReason.STOP
-        return FinishReason.LENGTH if self.generated >= self.max_tokens else None
+        if self.generated >= self.max_tokens:
+            return FinishReason.LENGTH
+        if self.loop_detector and self.generated >= self.request.sampling.min_tokens and self.loop_detector.found:
+            return FinishReason.REPETITION
+        return None

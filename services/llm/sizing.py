@@ -19,6 +19,7 @@ from foveal.services.llm.execution.graphs import sizes
 from foveal.services.llm.sampling.device_sampler import bytes_per_vocabulary_entry
 from foveal.services.llm.sampling.sampler import ROWS_AT_ONCE
 from foveal.services.llm.scheduling.limits import SchedulerLimits
+from foveal.services.llm.speculation.selection import LONGEST_DRAFT
 from foveal.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ _LARGE_GPU_BYTES = 70 * 1024 * MIB  # From this size on, a GPU gets the larger d
 _GRAPH_BYTES = 4 * MIB  # An allowance for the driver's own copy of one graph.
 # Reading the weights takes as long as multiplying this many tokens by them. Too low a figure only shortens drafts.
 _STEP_OVERHEAD = {"cpu": 6, "cuda": 64}
+# Where steps overlap, one with a draft gives up that and its CUDA graph. This is an allowance, and not a measurement.
+_DRAFT_SLOWDOWN = 3
 
 
 def cache_layout(decoder: Decoder, settings: Settings) -> CacheLayout:
@@ -130,6 +133,9 @@ def size_engine(
         scales=layout.scales,
         state_slots=state_slots,
         draft_tokens=_draft_tokens(decoder, settings),
+        ngram_drafts=bool(settings.speculative),
+        draft_slowdown=_DRAFT_SLOWDOWN if _drafts_sparingly(decoder, settings) else 1,
+        draft_streams=_draft_streams(decoder, settings),
         step_overhead=_STEP_OVERHEAD[device.type],
         saturating=8 * _STEP_OVERHEAD[device.type],
     )
@@ -190,7 +196,17 @@ def _step_tokens(device: torch.device, settings: Settings) -> int:
 
 def _draft_tokens(decoder: Decoder, settings: Settings) -> int:
     """The most draft tokens in a step. With more, it is compute-bound, and speculation gains little."""
-    return 4 * _STEP_OVERHEAD[decoder.kernels.device.type] if settings.speculative else 0
+    return min(4 * _STEP_OVERHEAD[decoder.kernels.device.type], LONGEST_DRAFT * _draft_streams(decoder, settings))
+
+
+def _drafts_sparingly(decoder: Decoder, settings: Settings) -> bool:
+    """Whether drafts must make up for the overlap of steps. --speculative gives that up in any case."""
+    return decoder.kernels.queued and not settings.speculative
+
+
+def _draft_streams(decoder: Decoder, settings: Settings) -> int:
+    overhead = _STEP_OVERHEAD[decoder.kernels.device.type]
+    return min(16 if _drafts_sparingly(decoder, settings) else 4 * overhead, settings.max_num_seqs)
 
 
 def _step_bytes(decoder: Decoder, tokens: int, settings: Settings) -> int:

@@ -3,19 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "CompletionOutput", "LoRARequest", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LoRARequest",
+    "RepetitionDetectionParams",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 if TYPE_CHECKING:
     from foveal.offline.adapters import LoRARequest
     from foveal.offline.llm import LLM
     from foveal.offline.outputs import CompletionOutput, RequestOutput
-    from foveal.offline.sampling import SamplingParams
+    from foveal.offline.sampling import RepetitionDetectionParams, SamplingParams
     from foveal.offline.structured import StructuredOutputsParams
 else:
     _MODULES = {
         "LLM": "llm",
         "CompletionOutput": "outputs",
         "LoRARequest": "adapters",
+        "RepetitionDetectionParams": "sampling",
         "RequestOutput": "outputs",
         "SamplingParams": "sampling",
         "StructuredOutputsParams": "structured",

@@ -6,9 +6,10 @@ import re
 import pytest
 import torch
 
-from foveal import LLM, SamplingParams, StructuredOutputsParams
+from foveal import LLM, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from foveal.errors import InvalidRequest
 from support.chats import for_openai
+from support.engines import words_bias
 from support.images import photo
 from support.reference import Reference
 
@@ -192,3 +193,34 @@ def test_a_grammar_that_does_not_compile_fails_only_its_call(llm, expected):
         answers(llm, structured_outputs=StructuredOutputsParams(regex="(a"))
     assert caught.value.param == "structured_outputs"
     assert answers(llm)[0].token_ids == expected.token_ids
+
+
+def test_a_loop_ends_with_vllms_reasons_or_is_banned(llm):
+    for detection in (RepetitionDetectionParams(2, 1, 3), {"max_pattern_size": 2, "min_count": 3}):
+        (answer,) = answers(llm, logit_bias={500: 100}, repetition_detection=detection)
+        assert answer.token_ids == [500] * 3
+        assert (answer.finish_reason, answer.stop_reason) == ("repetition", "repetition_detected")
+    (answer,) = answers(llm, logit_bias={500: 100}, extra_args={"ngram_size": 3, "whitelist_token_ids": {1, 2}})
+    assert [token == 500 for token in answer.token_ids[:4]] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [
+        ({"extra_args": {"custom": 1}}, "extra_args.*'custom' is not supported"),
+        ({"extra_args": {"ngram_size": object()}}, "whole numbers"),
+        ({"repetition_detection": {"max_pattern_size": 2}}, "min_count"),
+        ({"prediction": ["a"]}, "must be a string"),
+    ],
+)
+def test_bad_loop_controls_and_predictions_are_refused(params, words):
+    with pytest.raises(InvalidRequest, match=words):
+        SamplingParams(**params)
+
+
+def test_a_prediction_changes_no_token_and_is_counted(llm, tiny_vlm):
+    params = {"logit_bias": words_bias(tiny_vlm.tokenizer), "temperature": 2, "seed": 1, "max_tokens": 30}
+    (plain,) = answers(llm, **params)
+    (predicted,) = answers(llm, prediction=plain.text, **params)
+    assert (predicted.token_ids, predicted.rejected_prediction_tokens) == (plain.token_ids, 0)
+    assert plain.accepted_prediction_tokens == 0 < 20 < predicted.accepted_prediction_tokens

@@ -58,6 +58,7 @@ class Simulation:
     ):
         self.plans_ahead, self.ahead = False, None
         self.fetches, self.memory, self.batches, self.sent = [], {}, [], defaultdict(list)
+        more |= {"ngram_drafts": bool(drafts), "draft_streams": drafts}
         limits = SchedulerLimits(blocks, sequences, step_tokens, beside_streams, embeddings, drafts, overhead, **more)
         self.scales = limits.scales or (1,) * len(limits.windows)
         self.scheduler = Scheduler(limits, lambda _, fetch: self.fetches.append(fetch))

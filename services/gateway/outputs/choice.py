@@ -9,6 +9,7 @@ from foveal.formats.calls.xml import ParameterTypes
 from foveal.formats.tokenizer import DecodingTokenizer
 from foveal.records import Chat, FinishReason, GenerateRequest, GenerateResponse, Logprob, Syntax
 from foveal.services.gateway.outputs.detokenizer import Detokenizer
+from foveal.services.gateway.outputs.doctags import tag_of, writes_doctags
 from foveal.services.gateway.outputs.parser import OutputParser, ParsedOutput
 from foveal.services.gateway.outputs.stop_strings import StopStrings
 from foveal.services.gateway.request import Delta, Request, Usage
@@ -30,7 +31,9 @@ class Choice:
         prompt_ids = generate.prompt.token_ids
         before = () if chat and not chat.continue_final_message else prompt_ids
         self._detokenizer = Detokenizer(tokenizer, request.skip_special_tokens, before)
-        self._stops = StopStrings(request.stop)
+        self._stops = StopStrings(request.stop, request.keeps_stop)
+        self._tokenizer = tokenizer
+        self._restores_tags = request.skip_special_tokens and writes_doctags(tokenizer)
         self._stop_tokens = generate.sampling.stop_token_ids
         self._prompt_tokens = len(prompt_ids)
         self._vocabulary = vocabulary
@@ -40,6 +43,7 @@ class Choice:
             tools = request.tool_choice if chat.tools else None
             self._parser = OutputParser(syntax, tools, "grammar" in request.sampling, tool_types)
             self._marks = self._parser.mark_texts()
+        self._accepted = self._rejected = 0
         self.generated = 0
 
     def add(self, response: GenerateResponse, cached_tokens: int) -> Delta:
@@ -58,12 +62,16 @@ class Choice:
         if reason is FinishReason.STOP and parser and parser.calls:
             reason = FinishReason.TOOL_CALLS
         self.generated += len(texts)
+        self._accepted += response.accepted_prediction_tokens
+        self._rejected += response.rejected_prediction_tokens
+        accepted = min(self._accepted, self.generated)  # A stop string may cut a draft short.
+        reasoning_tokens = parser.reasoning_tokens if parser else 0
         parsed = parser.take() if parser else ParsedOutput("".join(texts))
         return Delta(
             parsed.text,
             response.token_ids[: len(texts)],
             reason,
-            Usage(self._prompt_tokens, self.generated, cached_tokens, parser.reasoning_tokens if parser else 0),
+            Usage(self._prompt_tokens, self.generated, cached_tokens, reasoning_tokens, accepted, self._rejected),
             response.choice,
             parsed.reasoning,
             tuple(parsed.calls),
@@ -81,6 +89,8 @@ class Choice:
             text = ""
         elif token in self._marks:
             text = self._detokenizer.add_mark(self._marks[token])
+        elif self._restores_tags and (tag := tag_of(token, self._tokenizer)):
+            text = self._detokenizer.add_mark(tag)
         else:
             text = self._detokenizer.add(token)
         return text + self._detokenizer.pending() if reason else text

@@ -3,10 +3,10 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from foveal.checkpoint import Checkpoint
-from foveal.records import Chat
+from foveal.records import Chat, FinishReason
 from foveal.services.gateway.pipeline import Backend, Pipeline, Prepared
 from foveal.services.gateway.request import Delta, Request
 from foveal.services.gateway.telemetry.request_stats import PHASES, GatewayRequestStats, current_request_stats
@@ -40,6 +40,10 @@ class InstrumentedPipeline(Pipeline):
             "foveal_phase_seconds", "Where an answer's time went.", ["phase"], registry=registry, buckets=SECONDS
         )
         self._phases = {name: phases.labels(name) for name in PHASES}
+        answers = Counter(
+            "foveal_answers", "Answers that ended, by their reason.", ["finish_reason"], registry=registry
+        )
+        self._answers = {reason: answers.labels(reason.name.lower()) for reason in FinishReason}
 
     async def prepare(self, request: Request) -> Prepared:
         stats = current_request_stats.get()
@@ -83,6 +87,7 @@ class InstrumentedPipeline(Pipeline):
         stats.generated_tokens += tokens
         stats.timings = delta.timings or stats.timings
         if delta.finish_reason:
+            self._answers[delta.finish_reason].inc()
             stats.finish_reasons.append(delta.finish_reason.name.lower())
             for name, seconds in stats.phases().items():
                 self._phases[name].observe(seconds)

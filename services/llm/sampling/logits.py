@@ -1,4 +1,4 @@
-"""What requests do to their logits before sampling: biases, penalties, `min_tokens` and grammars.
+"""What requests do to their logits before sampling: biases, penalties, `min_tokens`, grammars and the n-gram ban.
 
 Both samplers use this. Each operation covers all the rows that need it, and none waits for the device.
 """
@@ -20,6 +20,7 @@ Row = tuple[Sequence, tuple[int, ...]]  # A row of logits follows a sequence's t
 Indices = NDArray[np.int64]
 
 _MAX_SPARSE_OFFSETS = 1024  # Offsets for more tokens than this stay on the device as a whole row.
+_NO_TOKENS = np.empty(0, np.int64)
 
 
 class Offsets:
@@ -116,17 +117,30 @@ def _penalize_frequency(logits: Tensor, rows: dict[int, Row]) -> None:
 
 
 def _ban(logits: Tensor, rows: dict[int, Row]) -> None:
-    """Rule out what grammars forbid, and stop tokens before `min_tokens`."""
+    """Rule out what grammars forbid, stop tokens before `min_tokens`, and repeated n-grams.
+
+    The n-gram ban gives way in a row that it would leave with no token.
+    """
     banned: dict[int, NDArray[np.bool_]] = {}
     too_early: dict[int, Offsets] = {}
+    repeats: dict[int, Offsets] = {}
+    vocabulary = logits.shape[1]
     for index, (sequence, drafted) in rows.items():
         no_stop = sequence.shared.adjustments.no_stop
         early = sequence.generated + len(drafted) < sequence.request.sampling.min_tokens
+        repeated = sequence.ngram_banner.banned(drafted) if sequence.ngram_banner else _NO_TOKENS
         if sequence.matcher is not None:
-            banned[index] = ~sequence.matcher.allowed(no_stop.token_ids, early)[: logits.shape[1]]
-        elif early:
+            state = sequence.lookahead.states[len(drafted) - 1] if drafted else sequence.matcher
+            banned[index] = ~state.allowed(no_stop.token_ids, early)[:vocabulary]
+            if len(repeated) and np.count_nonzero(~banned[index][repeated]) < np.count_nonzero(~banned[index]):
+                banned[index][repeated] = True
+            continue
+        if early:
             too_early[index] = no_stop
+        if len(repeated) and len(np.union1d(repeated, no_stop.token_ids) if early else repeated) < vocabulary:
+            repeats[index] = Offsets(repeated, np.full(len(repeated), -np.inf, np.float32), logits)
     _add(logits, too_early)
+    _add(logits, repeats)
     if banned and logits.is_cpu:  # Row by row, since an operation costs less here than a mask of the whole batch.
         for index, mask in banned.items():
             logits[index].masked_fill_(torch.from_numpy(mask), -math.inf)

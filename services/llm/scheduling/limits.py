@@ -25,6 +25,9 @@ class SchedulerLimits:
     windows: tuple[int, ...] = (0,)  # The sliding window of each group of layers with a block table. 0 is none.
     scales: tuple[int, ...] = ()  # If set, each group's blocks hold this multiple of the usual number of tokens.
     state_slots: int = 0  # If set, the model has recurrent layers, whose state has a pool of so many slots.
+    ngram_drafts: bool = False  # --speculative ngram
+    draft_slowdown: float = 1  # How much longer a step takes with any draft, which rules out overlap and CUDA graphs.
+    draft_streams: int = 0  # With more streams than this, drafts gain less than proposing them costs.
 
     def token_cost(self, context: int) -> float:
         return 1 + context / self.attention_context if self.attention_context else 1

@@ -2,18 +2,19 @@
 
 import itertools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from foveal.records import GenerateResponse
 from foveal.services.llm.cache.hybrid_manager import HybridCacheManager
 from foveal.services.llm.cache.manager import KVCacheManager, PrefixHit
-from foveal.services.llm.ngram_proposer import NgramProposer, choose_drafts
 from foveal.services.llm.scheduling.admission import AdmissionPolicy
 from foveal.services.llm.scheduling.batch import Chunk, ScheduledBatch, Streams
 from foveal.services.llm.scheduling.fairness import client_of, grouped, request_of, round_robin, within_shares
 from foveal.services.llm.scheduling.limits import SchedulerLimits
 from foveal.services.llm.scheduling.waiting import WaitingQueue
 from foveal.services.llm.sequence import PendingEmbeddings, Sequence
+from foveal.services.llm.speculation.ngram_proposer import NgramProposer
+from foveal.services.llm.speculation.selection import Guesses, choose_drafts
 
 _SMALLEST_CHUNK = 16  # Tokens. However long its context, a prompt that has its turn advances by this many.
 _REVIEW_STEPS = 16  # How often to check whether streams have grown enough to give way to a sequence that waits.
@@ -70,8 +71,11 @@ class Scheduler:
             self._stop(sequence)
         self._admission.forget(sequence)
 
-    def schedule(self) -> ScheduledBatch:
-        """The next batch. It may be dropped, and its tokens are then scheduled again."""
+    def schedule(self, drafts: bool = True) -> ScheduledBatch:
+        """The next batch. It may be dropped, and its tokens are then scheduled again.
+
+        There can be no `drafts` while a sequence ends in a placeholder.
+        """
         self._count_step()
         for sequence in list(self._prompts):  # Another sequence may have computed more of a prompt since the last step.
             self._skip_ahead(sequence, self.cache.match(sequence))
@@ -80,14 +84,18 @@ class Scheduler:
             self._admit()
         streams = self._streams_in_turn()
         chunks = self._prompt_chunks(len(streams))
-        # With more streams, drafts gain less than proposing them costs.
-        if 0 < len(streams) <= self.limits.draft_tokens and (drafted := self._drafts(streams, chunks)):
+        if drafts and (drafted := self._drafts(streams, chunks)):
             chunks[:0] = drafted.values()
             streams = [sequence for sequence in streams if sequence not in drafted]
         if streams != self._streams.sequences:
             self._streams = Streams(streams)
         ends = [sequence.computed + 1 for sequence in streams]
         return ScheduledBatch(self._streams, ends, chunks, repeats=self._streams is self._decoded and not chunks)
+
+    def would_draft(self, batch: ScheduledBatch) -> bool:
+        """Whether a batch that was planned ahead would have had drafts, had its streams' last tokens been known."""
+        streams = batch.streams.sequences
+        return any(draft for _, draft in self._chosen_drafts(streams, batch.chunks))
 
     def record(self, batch: ScheduledBatch, sampled: list[int]) -> list[tuple[Sequence, GenerateResponse]]:
         """Both halves at once, for a step that has ended."""
@@ -280,17 +288,8 @@ class Scheduler:
 
     def _drafts(self, streams: list[Sequence], prompts: list[Chunk]) -> dict[Sequence, Chunk]:
         """The streams that get a draft. Drafts come last, so they take only tokens and blocks that are left over."""
-        proposers = []
-        for sequence in streams:
-            sequence.proposer = sequence.proposer or NgramProposer(sequence.token_ids, sequence.request.prompt.spans)
-            sequence.proposer.follow(sequence.token_ids)
-            room = sequence.max_tokens - sequence.generated - 1
-            proposers.append((sequence.proposer, room if sequence.matcher is None else 0))  # None under a grammar.
-        rows = len(streams) + sum(chunk.end - chunk.start for chunk in prompts)
-        budget = min(self.limits.draft_tokens, self.limits.step_tokens - rows)
-        drafts = choose_drafts(proposers, rows, self.limits.step_overhead, budget)
         drafted = {}
-        for sequence, draft in zip(streams, drafts, strict=True):
+        for sequence, draft in self._chosen_drafts(streams, prompts):
             end = len(sequence.token_ids)
             while draft and (
                 self.cache.missing_blocks(sequence, end + len(draft)) > self._spare_blocks()
@@ -301,6 +300,30 @@ class Scheduler:
                 self.cache.allocate(sequence, end + len(draft))
                 drafted[sequence] = Chunk(sequence, end - 1, end, draft=tuple(draft))
         return drafted
+
+    def _chosen_drafts(self, streams: list[Sequence], prompts: list[Chunk]) -> Iterable[tuple[Sequence, list[int]]]:
+        limits = self.limits
+        if len(streams) > limits.draft_streams:
+            return ()
+        offers: dict[Sequence, tuple[Guesses, int]] = {}
+        for sequence in streams if limits.ngram_drafts else [s for s in streams if s.proposer or s.lookahead]:
+            # Under a grammar, only the guesses that have masks can be drafted.
+            if guesses := self.proposer_of(sequence) if sequence.matcher is None else sequence.lookahead:
+                offers[sequence] = guesses, sequence.max_tokens - sequence.generated - 1
+        if not offers:
+            return ()
+        rows = len(streams) + sum(chunk.end - chunk.start for chunk in prompts)
+        budget = min(limits.draft_tokens, limits.step_tokens - rows)
+        drafts = choose_drafts([*offers.values()], rows, limits.step_overhead, budget, limits.draft_slowdown)
+        return zip(offers, drafts, strict=True)
+
+    def proposer_of(self, sequence: Sequence) -> Guesses | None:
+        """The sequence's proposer, if it has one, once that has caught up with it."""
+        if self.limits.ngram_drafts and not sequence.proposer:
+            sequence.proposer = NgramProposer(sequence.token_ids, sequence.request.prompt.spans)
+        if sequence.proposer:
+            sequence.proposer.follow(sequence.token_ids)
+        return sequence.proposer
 
     # Recording computed tokens.
 
@@ -321,7 +344,11 @@ class Scheduler:
         if reason:
             self.remove(sequence)
         tokens, logprobs = tuple(sampled[: accepted + 1]), tuple(sequence.logprobs[: accepted + 1])
-        return GenerateResponse(tokens, reason, sequence.cached_tokens, sequence.choice, logprobs)
+        response = GenerateResponse(tokens, reason, sequence.cached_tokens, sequence.choice, logprobs)
+        if sequence.request.prediction:
+            response.accepted_prediction_tokens = accepted
+            response.rejected_prediction_tokens = len(chunk.draft) - accepted
+        return response
 
     def _prefilled(self, sequence: Sequence) -> None:
         """The request's other choices go to the head of the queue, while the prompt's blocks are sure to be cached."""

@@ -18,7 +18,7 @@ from foveal.offline.items import MediaConverter
 from foveal.offline.outputs import RequestOutput
 from foveal.offline.prompts import from_conversation, from_prompt
 from foveal.offline.runtime import Runtime
-from foveal.offline.sampling import SamplingParams, sampling_fields, stop_strings
+from foveal.offline.sampling import SamplingParams, prediction_text, sampling_fields, stop_strings
 from foveal.services.gateway.request import Request
 
 PromptType = str | Mapping[str, Any]
@@ -147,6 +147,8 @@ class LLM:
             skip_special_tokens=params.skip_special_tokens,
             adapter=adapter,
             grammar_field="structured_outputs",
+            prediction=prediction_text(params),
+            keeps_stop=params.include_stop_str_in_output,
         )
 
 

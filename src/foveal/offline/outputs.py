@@ -21,10 +21,12 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "repetition"
     stop_reason: int | str | None = None  # The stop string or the stop token id that ended the answer.
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, TokenLogprob]] | None = None  # For each token, by token id, with the chosen one first.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +46,11 @@ def to_completion(answer: Delta, stop_token_ids: Collection[int]) -> CompletionO
         text=answer.text,
         token_ids=list(answer.token_ids),
         finish_reason=answer.finish_reason.name.lower(),
-        stop_reason=answer.stop_string or (last_token if last_token in stop_token_ids else None),
+        stop_reason=answer.stop_reason or (last_token if last_token in stop_token_ids else None),
         cumulative_logprob=sum(position.chosen.logprob for position in answer.logprobs) if answer.logprobs else None,
         logprobs=[_by_token_id(position) for position in answer.logprobs] or None,
+        accepted_prediction_tokens=answer.usage.accepted_prediction_tokens,
+        rejected_prediction_tokens=answer.usage.rejected_prediction_tokens,
     )
 
 

@@ -27,7 +27,7 @@ from foveal.v1 import prompt_pb2 as foveal_dot_v1_dot_prompt__pb2
 from foveal.v1 import sampling_pb2 as foveal_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66oveal/v1/chat.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\x1a\x16\x66oveal/v1/prompt.proto\x1a\x18\x66oveal/v1/sampling.proto\"\xba\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1d\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0f.foveal.v1.Chat\x12\x1f\n\x05media\x18\x03 \x03(\x0b\x32\x10.foveal.v1.Media\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.foveal.v1.Sampling\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x19\n\x11processor_options\x18\t \x01(\t\x12*\n\x0btool_choice\x18\n \x01(\x0b\x32\x15.foveal.v1.ToolChoiceB\x16\n\x14_skip_special_tokens\"Q\n\nToolChoice\x12\x10\n\x08required\x18\x01 \x01(\x08\x12\r\n\x05names\x18\x02 \x03(\t\x12\x15\n\x08parallel\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x0b\n\t_parallel\"\xd0\x02\n\x0c\x43hatResponse\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.foveal.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.foveal.v1.Usage\x12\x11\n\treasoning\x18\x06 \x01(\t\x12#\n\x05\x63\x61lls\x18\x07 \x03(\x0b\x32\x14.foveal.v1.CallPiece\x12%\n\x08logprobs\x18\x08 \x03(\x0b\x32\x13.foveal.v1.Logprobs\x12\x13\n\x0bstop_string\x18\t \x01(\t\x12#\n\x07timings\x18\n \x01(\x0b\x32\x12.foveal.v1.Timings\x12%\n\x05media\x18\x0b \x03(\x0b\x32\x16.foveal.v1.ItemDetails\"G\n\tCallPiece\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\xbd\x01\n\x0bItemDetails\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12%\n\x08modality\x18\x02 \x01(\x0e\x32\x13.foveal.v1.Modality\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x1d\n\x04size\x18\x04 \x01(\x0b\x32\x0f.foveal.v1.Size\x12!\n\x06layout\x18\x05 \x01(\x0b\x32\x11.foveal.v1.Layout\x12%\n\x05tiles\x18\x06 \x01(\x0b\x32\x16.foveal.v1.TileSources\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r2H\n\x0b\x43hatService\x12\x39\n\x04\x43hat\x12\x16.foveal.v1.ChatRequest\x1a\x17.foveal.v1.ChatResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66oveal/v1/chat.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\x1a\x16\x66oveal/v1/prompt.proto\x1a\x18\x66oveal/v1/sampling.proto\"\xf2\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1d\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0f.foveal.v1.Chat\x12\x1f\n\x05media\x18\x03 \x03(\x0b\x32\x10.foveal.v1.Media\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.foveal.v1.Sampling\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x19\n\x11processor_options\x18\t \x01(\t\x12*\n\x0btool_choice\x18\n \x01(\x0b\x32\x15.foveal.v1.ToolChoice\x12\x12\n\nprediction\x18\x0b \x01(\t\x12\"\n\x1ainclude_stop_str_in_output\x18\x0c \x01(\x08\x42\x16\n\x14_skip_special_tokens\"Q\n\nToolChoice\x12\x10\n\x08required\x18\x01 \x01(\x08\x12\r\n\x05names\x18\x02 \x03(\t\x12\x15\n\x08parallel\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x0b\n\t_parallel\"\xd0\x02\n\x0c\x43hatResponse\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.foveal.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.foveal.v1.Usage\x12\x11\n\treasoning\x18\x06 \x01(\t\x12#\n\x05\x63\x61lls\x18\x07 \x03(\x0b\x32\x14.foveal.v1.CallPiece\x12%\n\x08logprobs\x18\x08 \x03(\x0b\x32\x13.foveal.v1.Logprobs\x12\x13\n\x0bstop_string\x18\t \x01(\t\x12#\n\x07timings\x18\n \x01(\x0b\x32\x12.foveal.v1.Timings\x12%\n\x05media\x18\x0b \x03(\x0b\x32\x16.foveal.v1.ItemDetails\"G\n\tCallPiece\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\xbd\x01\n\x0bItemDetails\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12%\n\x08modality\x18\x02 \x01(\x0e\x32\x13.foveal.v1.Modality\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x1d\n\x04size\x18\x04 \x01(\x0b\x32\x0f.foveal.v1.Size\x12!\n\x06layout\x18\x05 \x01(\x0b\x32\x11.foveal.v1.Layout\x12%\n\x05tiles\x18\x06 \x01(\x0b\x32\x16.foveal.v1.TileSources\"\xb2\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x05 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\x06 \x01(\r2H\n\x0b\x43hatService\x12\x39\n\x04\x43hat\x12\x16.foveal.v1.ChatRequest\x1a\x17.foveal.v1.ChatResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,17 +35,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foveal.v1.chat_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CHATREQUEST']._serialized_start=109
-  _globals['_CHATREQUEST']._serialized_end=423
-  _globals['_TOOLCHOICE']._serialized_start=425
-  _globals['_TOOLCHOICE']._serialized_end=506
-  _globals['_CHATRESPONSE']._serialized_start=509
-  _globals['_CHATRESPONSE']._serialized_end=845
-  _globals['_CALLPIECE']._serialized_start=847
-  _globals['_CALLPIECE']._serialized_end=918
-  _globals['_ITEMDETAILS']._serialized_start=921
-  _globals['_ITEMDETAILS']._serialized_end=1110
-  _globals['_USAGE']._serialized_start=1112
-  _globals['_USAGE']._serialized_end=1218
-  _globals['_CHATSERVICE']._serialized_start=1220
-  _globals['_CHATSERVICE']._serialized_end=1292
+  _globals['_CHATREQUEST']._serialized_end=479
+  _globals['_TOOLCHOICE']._serialized_start=481
+  _globals['_TOOLCHOICE']._serialized_end=562
+  _globals['_CHATRESPONSE']._serialized_start=565
+  _globals['_CHATRESPONSE']._serialized_end=901
+  _globals['_CALLPIECE']._serialized_start=903
+  _globals['_CALLPIECE']._serialized_end=974
+  _globals['_ITEMDETAILS']._serialized_start=977
+  _globals['_ITEMDETAILS']._serialized_end=1166
+  _globals['_USAGE']._serialized_start=1169
+  _globals['_USAGE']._serialized_end=1347
+  _globals['_CHATSERVICE']._serialized_start=1349
+  _globals['_CHATSERVICE']._serialized_end=1421
 # @@protoc_insertion_point(module_scope)

@@ -28,8 +28,8 @@ class GenerateRequest(_message.Message):
     resume: _containers.RepeatedCompositeFieldContainer[Emitted]
     client: bytes
     group: bytes
-    prediction: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, prompt: _Optional[_Union[_prompt_pb2.Prompt, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Emitted, _Mapping]]] = ..., client: _Optional[bytes] = ..., group: _Optional[bytes] = ..., prediction: _Optional[_Iterable[int]] = ...) -> None: ...
+    prediction: str
+    def __init__(self, prompt: _Optional[_Union[_prompt_pb2.Prompt, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Emitted, _Mapping]]] = ..., client: _Optional[bytes] = ..., group: _Optional[bytes] = ..., prediction: _Optional[str] = ...) -> None: ...
 
 class Emitted(_message.Message):
     __slots__ = ("choice", "token_ids")

@@ -75,8 +75,8 @@ def test_a_very_long_context_is_cut_so_that_its_cache_and_its_embeddings_both_fi
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_logits_of_drafts_stay_within_what_was_set_aside(tiny_vlm, dtype):
-    settings = Settings("", device="cpu", dtype=dtype, max_num_seqs=1, max_num_batched_tokens=32, speculative="ngram")
+def test_the_logits_of_drafts_stay_within_what_was_set_aside(tiny_vlm, dtype, monkeypatch):
+    settings = Settings("", device="cpu", dtype=dtype, max_num_seqs=1, max_num_batched_tokens=32)
     engine = Engine(tiny_vlm, settings, fetch=None)
     sampling = Sampling(temperature=0.5, repetition_penalty=1.1)
     engine.scheduler.add(engine.prepare(GenerateRequest(Prompt((5,)), sampling=sampling)))
@@ -84,10 +84,9 @@ def test_the_logits_of_drafts_stay_within_what_was_set_aside(tiny_vlm, dtype):
     engine.scheduler.cache.allocate(chunk.sequence, 32)
     with PeakMemory() as memory:
         engine._sample(ScheduledBatch.of([replace(chunk, draft=(5,) * engine.scheduler.limits.draft_tokens)]))
-    without, with_drafts = (
-        sizing._step_bytes(engine.decoder, 32, replace(settings, speculative=s)) for s in (None, "ngram")
-    )
-    assert without < memory.peak < with_drafts
+    with_drafts = sizing._step_bytes(engine.decoder, 32, settings)
+    monkeypatch.setattr(sizing, "_draft_tokens", lambda *_: 0)
+    assert sizing._step_bytes(engine.decoder, 32, settings) < memory.peak < with_drafts
 
 
 def test_a_cache_larger_than_memory_is_refused(tiny_vlm):

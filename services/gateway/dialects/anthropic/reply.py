@@ -72,6 +72,8 @@ class MessagesReply(BlockReply):
     def _reason(self, last: Delta) -> str:
         if last.finish_reason is FinishReason.LENGTH:
             return "max_tokens" if last.usage.completion_tokens >= self.max_tokens else "model_context_window_exceeded"
+        if last.finish_reason is FinishReason.REPETITION:  # The format has no other reason for an unfinished answer.
+            return "max_tokens"
         if last.stop_string:  # It may have cut a call short.
             return "stop_sequence"
         return "tool_use" if last.finish_reason is FinishReason.TOOL_CALLS else "end_turn"

@@ -25,6 +25,8 @@ class ChatRequest:
     cache_salt: str = ""
     processor_options: Options = field(default_factory=dict)
     tool_choice: ToolChoice = ToolChoice()
+    prediction: str = ""
+    include_stop_str_in_output: bool = False
 
 
 def to_request(message: chat_pb2.ChatRequest) -> tuple[Request, int]:
@@ -45,5 +47,7 @@ def to_request(message: chat_pb2.ChatRequest) -> tuple[Request, int]:
         given.cache_salt,
         processor_options=given.processor_options,
         tool_choice=given.tool_choice,
+        prediction=given.prediction,
+        keeps_stop=given.include_stop_str_in_output,
     )
     return request, footprint(request)

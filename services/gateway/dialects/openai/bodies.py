@@ -20,11 +20,12 @@ from foveal.services.gateway.dialects import (
     TokenId,
     reserve_unlimited,
 )
+from foveal.services.gateway.dialects.loops import LoopControls
 from foveal.services.gateway.dialects.objects import Object, or_string
 from foveal.services.gateway.dialects.openai.messages import MAX_TOOLS, Conversation
 from foveal.services.gateway.dialects.openai.replies import ChatReply, CompletionReply, ReplyOptions
 from foveal.services.gateway.inputs.screening import screen_completion
-from foveal.services.gateway.request import Request
+from foveal.services.gateway.request import MAX_PARTS, Request
 
 _MOST_PROMPTS = 4096  # The highest value that --max-choices can have.
 _SAMPLING = {
@@ -72,7 +73,19 @@ class StructuredOutputs(Object):
         return Grammar(json.dumps(schema) if isinstance(schema, dict) else schema, self.regex, self.grammar_)
 
 
-class SamplingBody(GeneratingBody):
+class PredictedText(Object):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(Object):
+    type: Literal["content"] = "content"
+    content: Annotated[
+        list[PredictedText], Field(max_length=MAX_PARTS, fail_fast=True), or_string(lambda text: [{"text": text}])
+    ]
+
+
+class SamplingBody(GeneratingBody, LoopControls):
     """The fields that chat completions and completions share."""
 
     reply_fields = ("model", "stream", "n", "logprobs", "include_usage", "return_token_ids", "return_details")
@@ -94,6 +107,8 @@ class SamplingBody(GeneratingBody):
     stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    prediction: Prediction | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     cache_salt: str = ""
@@ -124,12 +139,14 @@ class SamplingBody(GeneratingBody):
         }
         return Request(
             prompt,
-            sampling={name: value for name, value in sampling.items() if value is not None},
+            sampling={name: value for name, value in sampling.items() if value is not None} | self.loop_sampling(),
             stop=(*self.stop,),
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,
             grammar_field=field,
+            prediction="".join(part.text for part in self.prediction.content) if self.prediction else "",
+            keeps_stop=self.include_stop_str_in_output,
         )
 
     @cached_property
@@ -215,6 +232,8 @@ class CompletionBody(SamplingBody):
     logprobs: int | None = None
 
     def requests(self) -> list[tuple[Request, Sources]]:
+        if self.prediction and len(self.prompt) > 1:
+            raise InvalidRequest("A prediction is for one prompt. Send each in a request of its own.", "prediction")
         request = replace(self.request("", self.logprobs), add_special_tokens=self.add_special_tokens)
         return [(replace(request, prompt=each if isinstance(each, str) else (*each,)), []) for each in self.prompt]
 

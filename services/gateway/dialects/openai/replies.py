@@ -112,8 +112,8 @@ class _Reply:
         }
         if self.options.token_ids:
             choice["token_ids"] = delta.token_ids
-        if delta.stop_string:
-            choice["stop_reason"] = delta.stop_string
+        if delta.stop_reason:
+            choice["stop_reason"] = delta.stop_reason
         if self.options.details and delta.finish_reason and delta.timings:
             media = [
                 item_json(x) | {"encoded_tiles": x.tiles.encoded, "cached_tiles": x.tiles.cached} for x in delta.media
@@ -131,6 +131,10 @@ class _Reply:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(usage.accepted_prediction_tokens for usage in usages.values()),
+                "rejected_prediction_tokens": sum(usage.rejected_prediction_tokens for usage in usages.values()),
+            },
         }
 
     def _content(self, delta: Delta, streamed: bool, is_first: bool) -> Json:

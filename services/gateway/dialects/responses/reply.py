@@ -16,6 +16,7 @@ from foveal.services.gateway.request import Delta, Usage
 # For each kind of block, the prefix of its id and the name of its events.
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_UNFINISHED = (FinishReason.LENGTH, FinishReason.REPETITION)
 
 
 class ResponsesReply(BlockReply):
@@ -92,7 +93,8 @@ class ResponsesReply(BlockReply):
 
     def end(self, last: Delta) -> Events:
         status = _status(last)
-        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        # The format has no reason for a loop, and more tokens would not end one.
+        details = {"reason": "max_output_tokens"} if last.finish_reason is FinishReason.LENGTH else None
         self.result = self.result | {"status": status, "incomplete_details": details, "usage": _usage(last.usage)}
         yield {"type": f"response.{status}", "response": self.result}
 
@@ -132,7 +134,7 @@ def _brief(logprobs: list[Json]) -> list[Json]:
 
 
 def _status(last: Delta | None) -> str:
-    return "incomplete" if last and last.finish_reason is FinishReason.LENGTH else "completed"
+    return "incomplete" if last and last.finish_reason in _UNFINISHED else "completed"
 
 
 def _usage(usage: Usage) -> Json:

@@ -22,6 +22,7 @@ from foveal.formats.tokenizer_files import TokenizerFiles
 from foveal.formats.vocabulary import portable_loader
 from foveal.records import Grammar
 from foveal.resources.cancellation import raise_if_cancelled
+from foveal.resources.process import Process, ProcessDied
 from foveal.rpc.threads import FairThreadPool, off_loop
 from foveal.services.llm.sampling.grammars.isolated import (
     CRASHED,
@@ -31,7 +32,6 @@ from foveal.services.llm.sampling.grammars.isolated import (
     isolated_matchers,
 )
 from foveal.services.llm.sampling.grammars.matcher import Matcher, compile_lark, refusal
-from foveal.services.llm.sampling.grammars.process import Process, ProcessDied
 
 # The state at a grammar's start, or the process that has it. None marks a grammar that has only failed its trial.
 Compiled = Matcher | Process | None
@@ -78,6 +78,10 @@ class GrammarCompiler:
             async with self._slow_turns.setdefault(client, asyncio.Lock()):
                 compiled = self._cached(grammar) or await FairThreadPool({math.inf: 1}).run(0, self._isolate, grammar)
         return await off_loop(size, self._copies, grammar, compiled, count)
+
+    def vocabulary(self) -> LLTokenizer:
+        """This takes up to a second, unless it is loaded."""
+        return self._load()[0]
 
     @staticmethod
     def release(matchers: list[AnyMatcher]) -> None:

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from foveal.formats.grammar import as_lark
 from foveal.records import Grammar
+from foveal.resources.process import MAX_MEMORY_MIB, Process, ProcessDied
 from foveal.rpc.threads import FairThreadPool
 from foveal.services.llm.sampling.grammars.matcher import Matcher, Stops, allowed_tokens, compile_lark, refusal
-from foveal.services.llm.sampling.grammars.process import MAX_MEMORY_MIB, Process, ProcessDied
 
 State = tuple[bytes, bool, bool]  # The next mask, whether the grammar can end here, and whether it must.
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from foveal.errors import InvalidRequest
 from foveal.rpc.threads import FairThreadPool
 from foveal.services.llm.sampling.grammars.isolated import AnyMatcher, IsolatedMatcher
+from foveal.services.llm.sampling.grammars.lookahead import Guess, Lookahead, look_ahead, next_guess
 from foveal.services.llm.sampling.grammars.matcher import SLOW_MASK_SECONDS, Matcher
 
 _HANDOFF_SECONDS = 0.01  # Another thread may need this long to get a core and the GIL.
@@ -41,6 +42,22 @@ class MaskThreads:
 
         wait([self._quick.submit(compute)], seconds)
         late.set()
+
+    def look_ahead(self, proposed: dict[Matcher, list[Guess]], most: int) -> dict[Matcher, Lookahead]:
+        """The drafts of matchers that have their masks, from the guesses for each. Any that come late are left out."""
+        if not (starting := [matcher for matcher in proposed if next_guess(matcher.state(), proposed[matcher])]):
+            return {}
+        found: dict[Matcher, Lookahead] = {}
+        late = threading.Event()
+
+        def compute() -> None:
+            for matcher in starting:
+                if not late.is_set():
+                    found[matcher] = look_ahead(matcher, proposed[matcher], most)
+
+        wait([self._quick.submit(compute)], _HANDOFF_SECONDS + SLOW_MASK_SECONDS * len(starting))
+        late.set()
+        return found.copy()
 
     async def compute_slow(self, matcher: AnyMatcher) -> None:
         thread = matcher.thread if isinstance(matcher, IsolatedMatcher) else self._slow

@@ -4,6 +4,7 @@ import copy
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -23,6 +24,28 @@ _UNNAMED_LIMITS = {
     f"{LLParserLimits().initial_lexer_fuel} expressions at first, and {LLParserLimits().step_lexer_fuel} for a token.",
 }
 SLOW_MASK_SECONDS = 0.002  # Most masks take a tenth of this. An ambiguous grammar's can take ten times as long.
+_ALLOWED = 200  # A token's byte in llguidance's mask.
+
+
+@dataclass(frozen=True, slots=True)
+class MatcherState:
+    """What a grammar allows at one position."""
+
+    mask: bytes
+    is_accepting: bool
+    end: int  # The token with which llguidance ends a text.
+
+    @property
+    def forced(self) -> int | None:
+        """The only token that may come next, if there is one. llguidance masks each fast-forward token in this way."""
+        first = self.mask.find(_ALLOWED)
+        return first if first not in (-1, self.end) and self.mask.find(_ALLOWED, first + 1) < 0 else None
+
+    def allows(self, token: int) -> bool:
+        return token != self.end and bool(self.mask[token])
+
+    def allowed(self, stops: Stops, early: bool) -> NDArray[np.bool_]:
+        return allowed_tokens(self.mask, self.is_accepting, self.end, stops, early)
 
 
 class Matcher:
@@ -35,10 +58,12 @@ class Matcher:
         self.seconds = 0.0  # The CPU time that the latest mask took.
         self._computing = threading.Lock()
         self.has_mask = False  # Whether `compute_mask` would return at once.
+        self.rest = 0.0  # After a slow look ahead, the tokens to let pass before the next.
 
     def copy(self) -> "Matcher":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        with self._computing:
+            twin = copy.copy(self)
+            twin._matcher = self._matcher.deep_copy()
         twin._computing = threading.Lock()
         return twin
 
@@ -68,13 +93,17 @@ class Matcher:
             self._matcher.consume_token(token)
             self._mask = None
             self.has_mask = False
+            self.rest -= 1
 
     @property
     def is_accepting(self) -> bool:
         return self._matcher.is_accepting()
 
+    def state(self) -> MatcherState:
+        return MatcherState(self.compute_mask(), self.is_accepting, self._end)
+
     def allowed(self, stops: Stops, early: bool) -> NDArray[np.bool_]:
-        return allowed_tokens(self.compute_mask(), self.is_accepting, self._end, stops, early)
+        return self.state().allowed(stops, early)
 
 
 def allowed_tokens(mask: bytes, is_accepting: bool, end: int, stops: Stops, early: bool) -> NDArray[np.bool_]:

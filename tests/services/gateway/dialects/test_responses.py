@@ -234,7 +234,7 @@ def result(*parts):
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice.tools", "required"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format", "cannot be used"),
-        ({"max_output_tokens": 10**6}, "max_output_tokens", "max_output_tokens is"),
+        ({"max_output_tokens": 8191}, "max_output_tokens", "max_output_tokens is"),
         ({"temperature": -1}, "temperature", "between"),
     ],
 )

@@ -1,8 +1,7 @@
-"""N-gram speculation, or prompt lookup: drafting what followed the last few tokens earlier. No tensors."""
+"""N-gram speculation, or prompt lookup: drafting what followed the last few tokens earlier."""
 
 from array import array
 from collections.abc import Iterable, Sequence
-from heapq import heapify, heappop, heappush
 
 from foveal.records import Span
 
@@ -11,7 +10,6 @@ _KEY = 2  # The length of the n-grams in the index, and so of the shortest match
 _LONGEST_MATCH = 24  # A longer match does not raise the estimated acceptance any further.
 _INDEXED_AT_ONCE = 1024  # A long prompt is indexed over several steps, so that no stream waits for it.
 _INITIAL_MISS_WEIGHT = 16.0
-LONGEST_DRAFT = 11
 
 
 class NgramProposer:
@@ -62,29 +60,3 @@ class NgramProposer:
             self._matched < min(source, _LONGEST_MATCH) and tokens[source - 1 - self._matched] == tokens[~self._matched]
         ):
             self._matched += 1
-
-
-def choose_drafts(
-    proposers: Sequence[tuple[NgramProposer, int]], rows: int, overhead: int, budget: int
-) -> list[list[int]]:
-    """A draft for each (proposer, longest draft) pair, with at most `budget` tokens in all.
-
-    A step of `rows` tokens costs `rows + overhead`. Draft tokens join it, likeliest first, for as long as they raise
-    its expected tokens per unit of cost. So a busy step takes only the surest.
-    """
-    drafts: list[list[int]] = [[] for _ in proposers]
-    offers = [(-proposer.acceptance(0), index) for index, (proposer, _) in enumerate(proposers)]
-    heapify(offers)
-    expected = float(rows)
-    cost = rows + overhead
-    while offers and budget > 0 and (acceptance := -offers[0][0]) > expected / cost:
-        index = heappop(offers)[1]
-        proposer, room = proposers[index]
-        draft = drafts[index]
-        if len(draft) < min(room, LONGEST_DRAFT) and (token := proposer.guess(len(draft))) is not None:
-            draft.append(token)
-            expected += acceptance
-            cost += 1
-            budget -= 1
-            heappush(offers, (-acceptance * proposer.acceptance(len(draft)), index))
-    return drafts

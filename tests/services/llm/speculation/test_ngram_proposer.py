@@ -9,9 +9,10 @@ import torch
 import transformers
 
 from foveal.records import GenerateRequest, Plan, Positions, Prompt, Run, Sampling, Span
-from foveal.services.llm import ngram_proposer
 from foveal.services.llm.engine import Engine
-from foveal.services.llm.ngram_proposer import NgramProposer, choose_drafts
+from foveal.services.llm.speculation import ngram_proposer
+from foveal.services.llm.speculation.ngram_proposer import NgramProposer
+from foveal.services.llm.speculation.selection import choose_drafts
 from foveal.settings import Settings
 from support.checkpoints import tiny_llama
 from support.qwen import VERSIONS, tiny_qwen

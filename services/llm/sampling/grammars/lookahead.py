@@ -1,0 +1,59 @@
+"""Drafts under a grammar: the tokens that it forces or allows next, with the mask that follows each."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from foveal.errors import InvalidRequest
+from foveal.services.llm.sampling.grammars.matcher import SLOW_MASK_SECONDS, Matcher, MatcherState
+
+Guess = tuple[int, float]  # A token, and the estimated probability that it is accepted.
+_REST_SECONDS = 0.004  # A matcher rests for one token for each of these that a mask ahead has taken.
+
+
+@dataclass(frozen=True, slots=True)
+class Lookahead:
+    """It holds for one position of a sequence, and the scheduler drafts from it as from a proposer."""
+
+    guesses: list[Guess]
+    states: list[MatcherState]  # After each of them.
+
+    def guess(self, ahead: int) -> int | None:
+        return self.guesses[ahead][0] if ahead < len(self.guesses) else None
+
+    def acceptance(self, ahead: int) -> float:
+        return self.guesses[ahead][1] if ahead < len(self.guesses) else 0
+
+
+def next_guess(state: MatcherState, proposed: Sequence[Guess]) -> Guess | None:
+    """A forced token is certain. Otherwise it is the first of `proposed`, if the grammar allows that."""
+    if (forced := state.forced) is not None:
+        return forced, 1
+    return proposed[0] if proposed and state.allows(proposed[0][0]) else None
+
+
+def look_ahead(matcher: Matcher, proposed: Sequence[Guess], most: int) -> Lookahead:
+    """Walk a copy of the matcher along at most `most` tokens.
+
+    A copy needs no rollback, which llguidance lacks for some grammars, and a wrong guess that takes it past one of
+    llguidance's limits cannot fail the request.
+    """
+    found = Lookahead([], [])
+    matcher.rest = math.inf  # So a slow walk holds only one thread.
+    twin = matcher.copy()
+    twin.seconds = 0
+    with suppress(InvalidRequest):
+        state = twin.state()
+        while (
+            len(found.guesses) < most and twin.seconds <= SLOW_MASK_SECONDS and (guess := next_guess(state, proposed))
+        ):
+            proposed = proposed[1:] if proposed and proposed[0][0] == guess[0] else ()
+            twin.consume(guess[0])
+            if twin.complete:  # The row before gives this token, and none comes after it.
+                break
+            state = twin.state()
+            found.guesses.append(guess)
+            found.states.append(state)
+    matcher.rest = twin.seconds // _REST_SECONDS
+    return found
