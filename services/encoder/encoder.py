@@ -4,8 +4,8 @@ import asyncio
 import json
 import os
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -17,7 +17,7 @@ from foveal.errors import BadMedia, InvalidRequest
 from foveal.families import Family
 from foveal.kernels.choice import choose_kernels
 from foveal.kernels.reference import Kernels
-from foveal.layers.tower import Tile, Tower
+from foveal.layers.tower import Content, Tile, Tower
 from foveal.layers.weight_cache import WeightCache, model_code
 from foveal.layers.weights import Weights
 from foveal.media.decode import probe
@@ -32,6 +32,7 @@ from foveal.records import (
     Header,
     Media,
     Modality,
+    PdfPage,
     digest,
 )
 from foveal.resources.budget import device_memory
@@ -42,10 +43,11 @@ from foveal.services.encoder.cache import entries
 from foveal.services.encoder.cache.embedding_cache import EmbeddingCache
 from foveal.services.encoder.cache.entries import TileRef
 from foveal.services.encoder.cache.single_flight import SingleFlight
-from foveal.services.encoder.decoding.content import content_of, ready_embeddings
+from foveal.services.encoder.decoding.content import content_of, content_of_page, ready_embeddings
 from foveal.services.encoder.decoding.costs import decode_cost, expand_cost, probe_cost
 from foveal.services.encoder.decoding.pool import SMALL, DecodePool
 from foveal.services.encoder.fair_queue import Priority, PriorityAssigner
+from foveal.services.encoder.pdfs.documents import Documents
 from foveal.services.encoder.profile import profile_tower
 from foveal.services.encoder.progress import JointProgress
 from foveal.settings import MIB, Settings
@@ -74,7 +76,7 @@ class _Item:
 
 
 class Encoder:
-    """Turns media items into embeddings, and reads the headers of video and audio files.
+    """Turns media items into embeddings, and reads the headers of videos and sounds, and the pages of PDFs.
 
     An item's cache entry lists the keys of its tiles, and each tile's embeddings are cached under a hash of the tile's
     content. On a miss, `DecodePool` decodes the item and `Batcher` runs the missing tiles through the tower.
@@ -116,6 +118,7 @@ class Encoder:
         _, self._host_memory = device_memory(torch.device("cpu"))
         decoders = 1 if on_cpu else min(8, os.cpu_count() or 1)
         self.decoders = DecodePool(decoders, self._host_memory, self.progress.parts)
+        self.documents = Documents(settings, max(decoders, 2))
         self._decodes = SingleFlight[DecodedTiles]()
         self._media_limits = MediaLimits(settings)
         self._priorities = PriorityAssigner()
@@ -131,6 +134,7 @@ class Encoder:
     async def aclose(self) -> None:
         if self.cache.shared:
             await self.cache.shared.aclose()
+        await asyncio.to_thread(self.documents.close)
         await asyncio.to_thread(self.decoders.shutdown)
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
 
@@ -143,6 +147,7 @@ class Encoder:
             "items_cached": self.items_cached,
             "tiles_cached": self.tiles_cached,
             "items_probed": self.items_probed,
+            "pages_drawn": self.documents.pages_drawn,
             "tiles_encoded": self.batcher.tiles if self.batcher else 0,
             "tiles_queued": self.batcher.queued if self.batcher else 0,
             "batches": self.batcher.batches if self.batcher else 0,
@@ -180,6 +185,21 @@ class Encoder:
             raise media.refuse(error.reason) from None
         return await asyncio.to_thread(entries.unpack_header, value)
 
+    async def read_pdf(self, media: Media, cache_scope: bytes = b"", client: bytes = b"") -> tuple[PdfPage, ...]:
+        """Read the size and the text of each page. `media.content_hash` must already be set."""
+
+        async def read() -> bytes:
+            self.items_probed += 1
+            return entries.pack_pages(await self.documents.pages(media, self._priorities.assign(client, 0)))
+
+        self._tower_for(media)
+        media = await self.documents.with_file(media, cache_scope, client)
+        try:
+            value = await self.cache.get(self.keys.pages(media, cache_scope), read, client)
+        except BadMedia as error:
+            raise media.refuse(error.reason) from None
+        return await asyncio.to_thread(entries.unpack_pages, value)
+
     async def expand(self, request: ExpandRequest) -> Expansion:
         """Plan an image from its header, with the processor of a model that runs through transformers."""
         media = request.media
@@ -205,6 +225,9 @@ class Encoder:
         end = request.plan.tokens if request.end is None else request.end
         if not request.start <= end <= request.plan.tokens:
             raise InvalidRequest(f"The range must lie within the plan's {request.plan.tokens} tokens.", param="start")
+        if request.media.page:
+            media = await self.documents.with_file(request.media, request.cache_scope, request.client)
+            request = replace(request, media=media)
         self.items_requested += 1
         priority = self._priorities.assign(request.client, request.place)
         if request.media.embeddings:
@@ -246,14 +269,14 @@ class Encoder:
             await asyncio.gather(*(task for *_, task in tasks), return_exceptions=True)
 
     @contextmanager
-    def _claim_cores(self) -> Iterator[None]:
-        """Claim the encoder's share of the CPU cores for as long as any call is active."""
-        self._active_calls += 1
-        self._cores.claim(True)
+    def _claim_cores(self, calls: int = 1) -> Iterator[None]:
+        """Claim the encoder's share of the CPU cores for as long as any call is active. -1 suspends a call's claim."""
+        self._active_calls += calls
+        self._cores.claim(self._active_calls > 0)
         try:
             yield
         finally:
-            self._active_calls -= 1
+            self._active_calls -= calls
             self._cores.claim(self._active_calls > 0)
 
     async def _list_tiles(self, item: _Item) -> bytes:
@@ -276,12 +299,20 @@ class Encoder:
         return value
 
     async def _decoded_tiles(self, item: _Item) -> DecodedTiles:
+        request = item.request
+
+        async def decode(content: Callable[[], Content]) -> DecodedTiles:
+            work = partial(self._decode, request, content)
+            return await self.decoders.run(work, decode_cost(request), item.priority, partial(self._backpressure, item))
+
         async def run() -> DecodedTiles:
             self.items_decoded += 1
-            decode = partial(self._decode, item.request)
-            return await self.decoders.run(
-                decode, decode_cost(item.request), item.priority, partial(self._backpressure, item)
-            )
+            if not request.media.page:
+                return await decode(partial(content_of, request, self._media_limits))
+            async with AsyncExitStack() as held:
+                with self._claim_cores(-1):  # The LLM must not give up its cores to a page that hangs PDFium.
+                    picture = await held.enter_async_context(self.documents.drawn(request, item.priority))
+                return await decode(partial(content_of_page, picture))
 
         if item.tiles is None:
             item.tiles = await self._decodes.join(item.key, run)
@@ -297,8 +328,8 @@ class Encoder:
             return self.batcher.next_tile_finished().wait()
         return None
 
-    def _decode(self, request: EncodeRequest) -> DecodedTiles:
-        tiles = self._tower_for(request.media).tiles(content_of(request, self._media_limits), request.plan)
+    def _decode(self, request: EncodeRequest, content: Callable[[], Content]) -> DecodedTiles:
+        tiles = self._tower_for(request.media).tiles(content(), request.plan)
         if sum(tile.tokens for tile in tiles) != request.plan.tokens:
             raise request.media.refuse("does not match its plan.")
         self.limits.check(request.media, tiles)

@@ -32,6 +32,9 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
     ) -> encoder_pb2.ProbeResponse:
         async with self.server.work(encoder_pb2.ProbeRequest, context):
             record = await uploads.receive(request, encoder_pb2.ProbeRequest, ProbeRequest)
+            if record.media.is_pdf:
+                pages = await self.encoder.read_pdf(record.media, record.cache_scope, record.client)
+                return encoder_pb2.ProbeResponse(pages=[wire.to_message(page, media_pb2.PdfPage) for page in pages])
             header = await self.encoder.probe(record.media, record.cache_scope, record.client)
             return encoder_pb2.ProbeResponse(header=wire.to_message(header, media_pb2.Header))
 

@@ -17,6 +17,7 @@ from foveal.records import (
     Logprob,
     Logprobs,
     Media,
+    PdfPage,
     ProbeRequest,
     RenderRequest,
     RenderResponse,
@@ -70,11 +71,16 @@ class GrpcBackend:
         return model
 
     async def probe(self, media: Media, cache_scope: bytes, client: bytes) -> Header:
+        return wire.to_record((await self._probe(media, cache_scope, client)).header, Header)
+
+    async def read_pdf(self, media: Media, cache_scope: bytes, client: bytes) -> tuple[PdfPage, ...]:
+        return tuple(wire.to_record(page, PdfPage) for page in (await self._probe(media, cache_scope, client)).pages)
+
+    async def _probe(self, media: Media, cache_scope: bytes, client: bytes) -> encoder_pb2.ProbeResponse:
         request, payloads = uploads.detach(ProbeRequest(media, cache_scope, client))
         cost = size_of(request.media) // _BYTES_PER_COST
         message = await off_loop_if_large(cost, wire.to_message, request, encoder_pb2.ProbeRequest)
-        response = await self.encoders.call(message, partial(by_hash, media.content_hash), payloads)
-        return wire.to_record(response.header, Header)
+        return await self.encoders.call(message, partial(by_hash, media.content_hash), payloads)
 
     async def expand(self, request: ExpandRequest) -> Expansion:
         header = request.media.header
@@ -141,6 +147,7 @@ def split_response(response: llm_pb2.GenerateResponse) -> Iterator[GenerateRespo
             logprobs=tuple(map(_logprobs, positions[start:end])),
             finish_reason=whole.finish_reason if end >= len(whole.token_ids) else None,
         )
+        whole = replace(whole, accepted_prediction_tokens=0, rejected_prediction_tokens=0)  # The first piece has them.
 
 
 def _logprobs(position: sampling_pb2.Logprobs) -> Logprobs:
@@ -164,5 +171,5 @@ def _generate_cost(request: GenerateRequest) -> int:
     """The cost of converting the request to protobuf, in the units of `_render_cost`."""
     sampling = request.sampling
     numbers = len(request.prompt.token_ids) + len(sampling.stop_token_ids) + 20 * len(sampling.logit_bias)
-    copied = sampling_bytes({}, sampling.grammar) + sum(map(size_of, request.media))
+    copied = sampling_bytes({}, sampling.grammar) + len(request.prediction) + sum(map(size_of, request.media))
     return numbers + 100 * len(request.media) + copied // _BYTES_PER_COST

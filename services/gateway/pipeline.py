@@ -28,6 +28,7 @@ from foveal.records import (
     Grammar,
     Header,
     Media,
+    PdfPage,
     RenderRequest,
     RenderResponse,
     Sampling,
@@ -42,6 +43,7 @@ from foveal.rpc.threads import off_loop, off_loop_if_large
 from foveal.services.gateway.concurrency.subprocesses import in_subprocess
 from foveal.services.gateway.inputs.bounds import check_choices, check_grammar, prompt_characters, sampling_bytes
 from foveal.services.gateway.inputs.intake import Intake
+from foveal.services.gateway.inputs.pages import paginate
 from foveal.services.gateway.outputs.choice import Choice
 from foveal.services.gateway.outputs.detokenizer import NullTokenizer
 from foveal.services.gateway.request import Delta, ItemDetails, Request
@@ -57,6 +59,8 @@ class Backend(Protocol):
     async def max_model_len(self) -> int: ...
 
     async def probe(self, media: Media, cache_scope: bytes, client: bytes) -> Header: ...
+
+    async def read_pdf(self, media: Media, cache_scope: bytes, client: bytes) -> tuple[PdfPage, ...]: ...
 
     async def expand(self, request: ExpandRequest) -> Expansion: ...
 
@@ -126,6 +130,11 @@ class Pipeline:
         tenant = b"" if self.settings.share_across_tenants else request.tenant
         scope = await off_loop_if_large(len(request.cache_salt), _cache_scope, request.cache_salt, tenant)
         media = await self.intake.take(request.media, scope, request.client)
+        text_layer = ""
+        if any(item.is_pdf for item in media):
+            prompt, media, text_layer = await paginate(
+                prompt, media, self.settings, lambda pdf: self.backend.read_pdf(pdf, scope, request.client)
+            )
         rendered = await self._render_with_expansions(
             scope,
             RenderRequest(
@@ -143,7 +152,9 @@ class Pipeline:
         generate = GenerateRequest(
             rendered.prompt, media, Sampling(), scope, request.adapter, client=request.client, group=request.group
         )
-        return Prepared(generate, rendered, time.monotonic() - began)
+        # The LLM needs a tokenizer to draft from text.
+        prediction = request.prediction or ("" if self.settings.skip_tokenizer_init else text_layer)
+        return Prepared(replace(generate, prediction=prediction), rendered, time.monotonic() - began)
 
     async def _render_with_expansions(self, scope: bytes, request: RenderRequest) -> RenderResponse:
         """The renderer cannot plan the images of a model that runs through transformers, so the encoder does."""
@@ -152,7 +163,9 @@ class Pipeline:
         media = []
         tokens = 0
         for item in request.media:
-            image = Media(item.modality, header=item.header, low_detail=item.low_detail, origin=item.origin)
+            image = Media(
+                item.modality, header=item.header, low_detail=item.low_detail, origin=item.origin, page=item.page
+            )
             if item.header.width:  # The renderer refuses embeddings whose size is not given.
                 expansion = await self.backend.expand(
                     ExpandRequest(image, len(request.media) > 1, scope, request.client)
@@ -197,7 +210,8 @@ class Pipeline:
         prepared = await self.render(request, limit)
         rendered = prepared.rendered
         choice = request.tool_choice
-        if request.fit_max_tokens and sampling.max_tokens:
+        # A `max_tokens` of the whole context can only mean "as many as fit".
+        if sampling.max_tokens and (request.fit_max_tokens or sampling.max_tokens >= limit):
             given["max_tokens"] = min(sampling.max_tokens, limit - len(rendered.prompt.token_ids))
         check_context(len(rendered.prompt.token_ids), given.get("max_tokens"), limit)
         if not request.ignore_eos:

@@ -61,6 +61,10 @@ class DeviceBroken(Lost):
     """
 
 
+class FileNeeded(FovealError):
+    """An encoder was asked for a page of a PDF that it does not have. The caller asks again, with the file."""
+
+
 class Overloaded(FovealError):
     """The gateway has no room for the request now."""
 

@@ -60,7 +60,7 @@ class Header:
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """One media item: an image, a video or an audio clip."""
+    """One media item: an image, a video or an audio clip. A PDF is an image until it is replaced by its pages."""
 
     modality: Modality
     content_hash: bytes = b""
@@ -75,6 +75,8 @@ class Media:
     origin: str = ""
     uuid: str = ""
     expansion: "Expansion | None" = None
+    is_pdf: bool = False
+    page: int = 0
 
     def without_payload(self) -> "Media":
         return replace(self, file=None, frames=(), raw=None, embeddings=None)
@@ -82,7 +84,8 @@ class Media:
     def refuse(self, reason: str) -> BadMedia:
         """Make an error that names this item. `reason` completes the sentence "The image at <origin> ..."."""
         where = f" at {self.origin}" if self.origin else ""
-        error = BadMedia(f"The {self.modality.word}{where} {reason}", param=self.origin or None)
+        subject = f"Page {self.page} of the PDF" if self.page else f"The {'PDF' if self.is_pdf else self.modality.word}"
+        error = BadMedia(f"{subject}{where} {reason}", param=self.origin or None)
         error.reason = reason
         return error
 
@@ -91,6 +94,28 @@ class Media:
 class Size:
     width: int
     height: int
+
+
+@dataclass(frozen=True, slots=True)
+class PageSize:
+    """A PDF's page as a viewer shows it, cropped and rotated.
+
+    The unit is a point, unless the page sets /UserUnit, which PDFium does not report. So choose a picture's size with
+    `fit`, which needs only the page's shape, and not from a number of dots per inch.
+    """
+
+    width: float
+    height: float
+
+    def fit(self, longer_side: int) -> Size:
+        scale = longer_side / max(self.width, self.height)
+        return Size(max(round(self.width * scale), 1), max(round(self.height * scale), 1))
+
+
+@dataclass(frozen=True, slots=True)
+class PdfPage:
+    size: PageSize
+    text: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +162,8 @@ class TileSources:
 def item_id(media: Media, plan: Plan) -> bytes:
     """A hash of an item's content and plan. Items with equal ids have equal embeddings."""
     described = [media.modality, media.header.sample_rate, asdict(plan)]
+    if media.page:  # The hash is the whole PDF's, and the file does not decide the size that a page is drawn at.
+        described += [media.page, media.header.width, media.header.height]
     return digest(media.content_hash, json.dumps(described, sort_keys=True).encode())
 
 
@@ -273,6 +300,7 @@ class Prompt:
 
 
 MAX_REPETITION_TOKENS = 8192  # The longest pattern, n-gram or window. Each is searched at every token.
+MAX_PREDICTION_CHARACTERS = 2**18
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -485,7 +513,7 @@ class GenerateRequest:
     resume: tuple[Emitted, ...] = ()
     client: bytes = b""
     group: bytes = b""
-    prediction: tuple[int, ...] = field(default=(), repr=False)
+    prediction: str = field(default="", repr=False)
 
 
 @dataclass(slots=True)  # A step makes one for each stream, and a frozen one takes five times as long to make.

@@ -178,3 +178,20 @@ def test_large_pixels_pass_through_every_service(tiny_stack):
     uploaded = answer(raw={"dtype": "uint8", "shape": [1280, 1280, 3], "data": picture.tobytes()})
     assert len(uploaded) == 2
     assert uploaded == pytest.approx(answer(file=file.getvalue()), abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [100_000, 5 * MIB])
+async def test_the_pages_of_a_pdf_travel_with_one_copy_of_it_and_share_it_again(size):
+    files = {b"a": random_bytes(size), b"b": random_bytes(size)}
+    pages = [Media(Modality.IMAGE, key, file=files[key], page=n + 1) for key in (b"a", b"b", b"a") for n in range(20)]
+    record = GenerateRequest(Prompt((1, 2)), tuple(pages))
+    message, payloads = split(record, llm_pb2.GenerateRequest)
+    assert 2 * size < message.ByteSize() + sum(map(len, payloads)) < 2.1 * size
+
+    async def upload():
+        for piece in uploads.pieces(message, payloads):
+            yield piece
+
+    received = await uploads.receive(upload() if payloads else message, llm_pb2.GenerateRequest, GenerateRequest)
+    assert received == record
+    assert len({id(page.file) for page in received.media}) == 2

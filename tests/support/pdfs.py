@@ -2,7 +2,9 @@
 
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+import psutil
 from PIL import Image
 from reportlab.lib.pagesizes import A4, LETTER
 from reportlab.lib.utils import ImageReader, simpleSplit
@@ -73,3 +75,19 @@ def damaged() -> bytes:
 
 def without_pages() -> bytes:
     return by_hand()
+
+
+def endless() -> bytes:
+    """One page that opens at once, and has so many large shapes that drawing it outlasts any test."""
+    return by_hand("/MediaBox [0 0 100 100]", content="0 0 m 100 0 l 50 100 l f " * 100_000)
+
+
+def readers() -> set[psutil.Process]:
+    """The children of this process in which PDFium runs."""
+    found = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            is_helper = child.cmdline()[-1:] == ["foveal.resources.process"]
+            if is_helper and any("pdfium" in mapped.path for mapped in child.memory_maps()):
+                found.add(child)
+    return found

@@ -9,7 +9,20 @@ from torch import Tensor
 
 from foveal.formats.arrays import view_as_array
 from foveal.layers.tower import Tile
-from foveal.records import Array, EncodeRequest, ExpandRequest, Expansion, Header, Media, Plan, Size, digest, item_id
+from foveal.records import (
+    Array,
+    EncodeRequest,
+    ExpandRequest,
+    Expansion,
+    Header,
+    Media,
+    PageSize,
+    PdfPage,
+    Plan,
+    Size,
+    digest,
+    item_id,
+)
 
 # The version in every key. Increase it when a value's format changes, or the same input gives other embeddings.
 FORMAT = 1
@@ -24,13 +37,16 @@ class TileRef:
 
 
 class CacheKeys:
-    """Builds the keys of headers, items and tiles. Each covers the model, its precision and the cache scope."""
+    """Builds the keys of every kind of entry. Each covers the model, its precision and the cache scope."""
 
     def __init__(self, fingerprint: str, dtype: torch.dtype, quantization: str | None = None) -> None:
         self._model = f"{FORMAT} {fingerprint} {dtype} {quantization}".encode()
 
     def header(self, media: Media, cache_scope: bytes) -> bytes:
         return digest(b"header", self._model, cache_scope, media.modality.word.encode(), media.content_hash)
+
+    def pages(self, media: Media, cache_scope: bytes) -> bytes:
+        return digest(b"pages", self._model, cache_scope, media.content_hash)
 
     def expansion(self, request: ExpandRequest) -> bytes:
         header = request.media.header
@@ -55,6 +71,14 @@ def pack_header(header: Header) -> bytes:
 def unpack_header(value: bytes) -> Header:
     width, height, times, *rest = json.loads(value)
     return Header(width, height, tuple(times), *rest)
+
+
+def pack_pages(pages: Sequence[PdfPage]) -> bytes:
+    return json.dumps([[page.size.width, page.size.height, page.text] for page in pages]).encode()
+
+
+def unpack_pages(value: bytes) -> tuple[PdfPage, ...]:
+    return tuple(PdfPage(PageSize(width, height), text) for width, height, text in json.loads(value))
 
 
 def pack_expansion(expansion: Expansion) -> bytes:

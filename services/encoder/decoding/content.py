@@ -4,13 +4,15 @@ import sys
 from collections.abc import Iterable
 
 import torch
+from PIL import Image
 
 from foveal.formats.arrays import to_tensor, view_as_array
 from foveal.layers.tower import Content
 from foveal.media.decode import decode, decode_frames
 from foveal.media.header import describe
 from foveal.media.limits import MediaLimits
-from foveal.records import Array, EncodeRequest, Modality
+from foveal.media.pictures import to_pixels
+from foveal.records import Array, EncodeRequest, Header, Modality
 
 
 def content_of(request: EncodeRequest, limits: MediaLimits = MediaLimits()) -> Content:
@@ -21,6 +23,10 @@ def content_of(request: EncodeRequest, limits: MediaLimits = MediaLimits()) -> C
         else [torch.from_numpy(decode(media, limits))]
     )
     return Content(media.modality, media.header, frames, {name: to_tensor(a) for name, a in media.extras.items()})
+
+
+def content_of_page(picture: Image.Image) -> Content:
+    return Content(Modality.IMAGE, Header(*picture.size), [torch.from_numpy(to_pixels(picture))])
 
 
 def ready_embeddings(request: EncodeRequest, embedding_shape: tuple[int, int], dtype: torch.dtype) -> Array:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 from foveal.errors import FovealError
 from foveal.records import Chat, Grammar, Media, Message, Modality, Part, ToolChoice
 from foveal.services.gateway.dialects import Body, GeneratingBody, Json, Sources
+from foveal.services.gateway.dialects.loops import LoopControls
 from foveal.services.gateway.request import Request, check_parts
 
 
@@ -36,7 +37,7 @@ class ConversationBody(Body):
         return {"input_tokens": tokens}
 
 
-class SampledBody(GeneratingBody):
+class SampledBody(GeneratingBody, LoopControls):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -46,11 +47,15 @@ class SampledBody(GeneratingBody):
         given = self.model_dump(include={"temperature", "top_p", "top_k", "seed"})
         grammar = None if schema is None else Grammar(json_schema=json.dumps(schema))
         given |= {"max_tokens": max_tokens, "grammar": grammar, "logprobs": logprobs}
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: value for name, value in given.items() if value is not None} | self.loop_sampling()
 
 
 def image(url: str, where: str, sources: Sources, low_detail: bool = False) -> Part:
     return media_part(Media(Modality.IMAGE, low_detail=low_detail, origin=where), url, sources)
+
+
+def pdf(url: str, where: str, sources: Sources, low_detail: bool = False) -> Part:
+    return media_part(Media(Modality.IMAGE, low_detail=low_detail, origin=where, is_pdf=True), url, sources)
 
 
 def media_part(media: Media, url: str, sources: Sources) -> Part:

@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import os
 import time
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
@@ -24,6 +25,7 @@ from foveal.services.gateway.http.openapi import add_openapi
 from foveal.services.gateway.http.playground import add_playground
 from foveal.services.gateway.http.routes import Routes
 from foveal.services.gateway.http.streaming import Handler, error_response, handle_post
+from foveal.services.gateway.outputs.markup import markup_of
 from foveal.services.gateway.pipeline import Pipeline
 
 _EXPOSED_HEADERS = ("x-request-id", "server-timing", "retry-after", "x-should-retry")
@@ -35,17 +37,21 @@ def create_app(
     admission: Admission,
     check: Callable[[], Awaitable[None]],
     do_sample: bool = False,
+    model_type: str = "",
 ) -> FastAPI:
     """Build the FastAPI app.
 
     `check` is the health check, and raises unless a request would work. `do_sample` is the value in the model's
-    generation_config.json.
+    generation_config.json, and `model_type` the one in its config.json.
     """
     # Without an `openapi_url`, FastAPI also leaves out its documentation pages, which need a CDN.
     app = FastAPI(title="Foveal", version=version("foveal"), openapi_url=None)
     settings = pipeline.settings
     routes = Routes(pipeline, backend)
     started = int(time.time())
+    # Of a local path, clients are told only the last name.
+    root = os.path.basename(os.path.abspath(settings.model)) if os.path.exists(settings.model) else settings.model
+    markup = markup_of(pipeline.tokenizer.get_vocab())
     bodies: dict[str, type[Body]] = {}
 
     def post(path: str, kind: type[Body], handler: Handler) -> None:
@@ -78,10 +84,13 @@ def create_app(
             "object": "model",
             "created": started,
             "owned_by": "foveal",
+            "root": root,
             "parent": parent,
+            "model_type": model_type,
             "max_model_len": await backend.max_model_len(),
             "modalities": modalities and [modality for modality in modalities if settings.limit(modality)],
             "do_sample": do_sample,
+            "markup": markup,
         }
 
     @app.head("/health", include_in_schema=False)

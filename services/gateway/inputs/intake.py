@@ -28,6 +28,8 @@ class Intake:
                 message = f"The prompt has {count} {modality.word}s, and the limit is {limit} (--limit-mm-per-prompt)."
                 raise InvalidRequest(message, param="messages")
         for item in media:
+            if item.page:
+                raise InvalidRequest("A PDF is sent whole, so leave out `page`.", param=item.origin or None)
             self._limits.check_frames(item, max(len(item.frames), len(item.header.frame_times)))
 
     async def take(self, media: tuple[Media, ...], scope: bytes, client: bytes = b"") -> tuple[Media, ...]:
@@ -65,11 +67,7 @@ def _uuid_key(item: Media, scope: bytes) -> bytes:
 
 
 def size_of(item: Media) -> int:
-    """About how many bytes of memory an item takes."""
+    """About how many bytes of memory an item takes. A PDF's pages share its file, which counts for the first."""
     arrays = [array.data for array in (item.raw, item.embeddings, *item.extras.values()) if array]
-    return (
-        1000
-        + len(item.uuid)
-        + 32 * len(item.header.frame_times)
-        + sum(map(len, [item.file or b"", *item.frames, *arrays]))
-    )
+    file = item.file if item.file and item.page <= 1 else b""
+    return 1000 + len(item.uuid) + 32 * len(item.header.frame_times) + sum(map(len, [file, *item.frames, *arrays]))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import astuple, replace
 from itertools import pairwise
 
@@ -12,6 +13,9 @@ from foveal.records import Array, Header, Media, Modality, digest
 
 MAX_SAMPLE_RATE = 768_000
 _MAX_DIMENSIONS = 8
+# PDF readers skip up to 1,024 bytes before the signature. An image's own header has control bytes, and so is no match.
+_PDF_START = re.compile(rb"[^\x00-\x08]{0,1024}?%PDF-")
+_PDF_START_BYTES = 1024 + len("%PDF-")
 
 _ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
 _ITEM_SIZES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -23,7 +27,7 @@ _RAW_LAYOUTS = {
 
 
 def describe(media: Media, max_pixels: int) -> Media:
-    """Validate an item, and fill in its hash and header. An item that `needs_probe` gets only its hash.
+    """Validate an item, and fill in its hash and header. A PDF, or an item that `needs_probe`, gets no header.
 
     From the header that the client sent, only what the payload cannot tell is kept: frame times, a sample rate, and the
     size of the media that precomputed embeddings were made from. Embeddings of shape [tokens, hidden] are taken as one
@@ -31,6 +35,8 @@ def describe(media: Media, max_pixels: int) -> Media:
     """
     if sum(payload is not None for payload in (media.file, media.frames or None, media.raw, media.embeddings)) != 1:
         raise media.refuse("must be exactly one of a file, a list of frames, an array and embeddings.")
+    if media.is_pdf or (media.modality is Modality.IMAGE and _PDF_START.match(media.file or b"")):
+        return _described_pdf(replace(media, is_pdf=True))
     for name, array in media.extras.items():
         _check_array(media, array, f"has an extra {name[:60]!r} that")
     if media.embeddings:
@@ -66,6 +72,14 @@ def content_hash(media: Media) -> bytes:
     # A plain file is hashed with SHA-256. Using another function here means that no crafted file can have this hash.
     parts = digest(layout.encode(), media.file or b"", *media.frames, *(array.data for _, array in arrays))
     return hashlib.blake2s(parts).digest()
+
+
+def _described_pdf(media: Media) -> Media:
+    if media.modality is not Modality.IMAGE or media.file is None or media.extras:
+        raise media.refuse("must be the file of an image, with no extra arrays.")
+    if b"%PDF-" not in media.file[:_PDF_START_BYTES]:
+        raise media.refuse("is not a PDF. Send a picture as an image, and any other document as text or as a PDF.")
+    return replace(media, header=Header(), content_hash=content_hash(media))
 
 
 def _check_array(media: Media, array: Array, subject: str) -> None:

@@ -23,6 +23,10 @@ class MediaLimits:
         if frames > (limit := self.settings.max_video_frames):
             raise media.refuse(f"has more than {limit} frames (--max-video-frames).")
 
+    def check_pages(self, media: Media, pages: int) -> None:
+        if pages > (limit := self.settings.max_pdf_pages):
+            raise media.refuse(f"has {pages} pages, and the limit is {limit} (--max-pdf-pages). Send it in parts.")
+
     def check_seconds(self, media: Media, seconds: float) -> None:
         if seconds > (limit := self.settings.max_media_seconds):
             raise media.refuse(f"lasts more than {limit} seconds (--max-media-seconds).")

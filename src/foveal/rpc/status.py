@@ -29,6 +29,7 @@ _CODES: dict[type[FovealError], grpc.StatusCode] = {
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Crashed: grpc.StatusCode.ABORTED,
     errors.WrongModel: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.FileNeeded: grpc.StatusCode.FAILED_PRECONDITION,
     errors.DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
     FovealError: grpc.StatusCode.INTERNAL,
 }

@@ -5,7 +5,7 @@ would pause every stream of the gateway, and the LLM's engine too.
 """
 
 import io
-from collections.abc import AsyncIterable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -30,7 +30,12 @@ _LARGEST_UPLOAD = 2**31 - 1  # As for one message.
 
 
 def detach(request: R) -> tuple[R, Payloads]:
-    """If the request's media are large, take their payloads out of it. Give both to a `ReplicaPool`."""
+    """If the request's media are large, take their payloads out of it. Give both to a `ReplicaPool`.
+
+    Of the pages of a PDF, only the first keeps the file.
+    """
+    if isinstance(request, GenerateRequest):
+        request = replace(request, media=tuple(_each_pdf_once(request.media)))
     payloads: list[bytes | memoryview] = []
 
     def take(payload: bytes | memoryview) -> bytes:
@@ -71,7 +76,30 @@ def whole(request: Any, payloads: Payloads) -> Any:
 async def receive(request: Message | Upload, message_kind: type[Message], kind: type[R]) -> R:
     """The record of a call's request, whether that came as one message or as an upload."""
     if isinstance(request, Message):
-        return wire.to_record(request, kind)
+        record = wire.to_record(request, kind)
+    else:
+        record = await _receive_upload(request, message_kind, kind)
+    if isinstance(record, GenerateRequest):
+        return replace(record, media=tuple(_sharing_pdfs(record.media)))
+    return record
+
+
+def _each_pdf_once(media: Iterable[Media]) -> Iterator[Media]:
+    sent = set[bytes]()
+    for item in media:
+        yield item.without_payload() if item.page and item.content_hash in sent else item
+        if item.page:
+            sent.add(item.content_hash)
+
+
+def _sharing_pdfs(media: Iterable[Media]) -> Iterator[Media]:
+    """Undo `_each_pdf_once`. The pages then refer to the same bytes."""
+    files: dict[bytes, bytes | None] = {}
+    for item in media:
+        yield replace(item, file=files.setdefault(item.content_hash, item.file)) if item.page else item
+
+
+async def _receive_upload(request: Upload, message_kind: type[Message], kind: type[R]) -> R:
     stream = aiter(request)
     first = await anext(stream, UploadPiece())
     if sum(first.sizes) > _LARGEST_UPLOAD:

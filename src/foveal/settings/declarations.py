@@ -169,6 +169,13 @@ class Settings:
     max_decoded_pixels: int = setting(10**11, "serve encoder", "pixels decoded to reach the sampled frames", _count)
     max_audio_samples: int = setting(2**27, _MEDIA, "samples in a sound", _count)
     max_media_seconds: int = setting(10**7, _MEDIA, "seconds in a video or a sound", values.within(int, 1, 10**9))
+    max_pdf_pages: int = setting(256, _MEDIA, "pages in a PDF, each of which also counts as an image", _count)
+    pdf_page_pixels: int = setting(
+        2048, "serve gateway", "pixels along the longer side of a PDF's page", values.within(int, 64, 8192)
+    )
+    pdf_timeout: float = setting(
+        20.0, "serve encoder", "seconds to open a PDF, or to read or draw one page", values.within(float, 0.001, 86_400)
+    )
     limit_mm_per_prompt: dict[str, int] = setting(
         {},
         "serve gateway encoder llm",
@@ -224,6 +231,7 @@ class Settings:
         0.06, "serve encoder", "seconds that a request waits for Redis to respond", values.within(float, 0.001)
     )
     encoder_cache_mb: int = setting(256, "serve encoder", "MiB of embeddings cached in memory", _size)
+    pdf_cache_mb: int = setting(256, "serve encoder", "MiB of PDFs kept in memory, to draw their pages from", _size)
     encoder_batch_tokens: int | None = setting(
         None, _MODELS, "embedding tokens in one encoder batch (default: 32 per thread, 4096 on CUDA)", _count
     )

@@ -35,6 +35,7 @@ _ADAPTERS = "--lora-modules is all that adapters need"
 _THINKING = "the reasoning format is found from the chat template"
 _LAYOUT = "the checkpoint's files show its layout"
 _ENCODER_CACHE = "--encoder-cache-mb sizes the cache of embeddings"
+_NGRAM_BAN = "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor"
 
 IGNORED: dict[str, IgnoredFlag] = {
     **_switches("no code from a checkpoint is run", "trust_remote_code"),
@@ -57,6 +58,7 @@ IGNORED: dict[str, IgnoredFlag] = {
     **_options(_INTERNAL, "swap_space", "block_size", "compilation_config", "max_seq_len_to_capture"),
     **_options(_INTERNAL, "attention_backend", "guided_decoding_backend", "mm_encoder_tp_mode", "api_server_count"),
     **_options(_INTERNAL, "distributed_executor_backend", choices=("mp", "uni")),
+    **_options("the n-gram ban is built in, and vllm_xargs turns it on", "logits_processors", choices=(_NGRAM_BAN,)),
     **_options("a request's own seed makes its answer repeat", "seed"),
     **_options("the family decides how its template reads a message", "chat_template_content_format"),
     **_options(_LAYOUT, "config_format", choices=("auto", "hf", "mistral")),

@@ -1,7 +1,8 @@
 from foveal.v1 import media_pb2 as _media_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Mapping as _Mapping
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -59,10 +60,12 @@ class ProbeRequest(_message.Message):
     def __init__(self, media: _Optional[_Union[_media_pb2.Media, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., client: _Optional[bytes] = ...) -> None: ...
 
 class ProbeResponse(_message.Message):
-    __slots__ = ("header",)
+    __slots__ = ("header", "pages")
     HEADER_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
     header: _media_pb2.Header
-    def __init__(self, header: _Optional[_Union[_media_pb2.Header, _Mapping]] = ...) -> None: ...
+    pages: _containers.RepeatedCompositeFieldContainer[_media_pb2.PdfPage]
+    def __init__(self, header: _Optional[_Union[_media_pb2.Header, _Mapping]] = ..., pages: _Optional[_Iterable[_Union[_media_pb2.PdfPage, _Mapping]]] = ...) -> None: ...
 
 class ExpandRequest(_message.Message):
     __slots__ = ("media", "among_others", "cache_scope", "client")

@@ -64,7 +64,7 @@ class EncoderServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Probe(self, request, context):
-        """Reads the header of a video or a sound, which takes a pass over its file.
+        """Reads the header of a video or a sound, which takes a pass over its file, or lists the pages of a PDF.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

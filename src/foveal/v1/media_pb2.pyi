@@ -49,7 +49,7 @@ class Header(_message.Message):
     def __init__(self, width: _Optional[int] = ..., height: _Optional[int] = ..., frame_times: _Optional[_Iterable[float]] = ..., sample_rate: _Optional[int] = ..., samples: _Optional[int] = ..., duration: _Optional[float] = ..., sampled: _Optional[bool] = ..., embeddings: _Optional[int] = ...) -> None: ...
 
 class Media(_message.Message):
-    __slots__ = ("modality", "content_hash", "header", "file", "raw", "embeddings", "extras", "low_detail", "origin", "uuid", "frames", "options", "expansion")
+    __slots__ = ("modality", "content_hash", "header", "file", "raw", "embeddings", "extras", "low_detail", "origin", "uuid", "frames", "options", "expansion", "is_pdf", "page")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,8 @@ class Media(_message.Message):
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     EXPANSION_FIELD_NUMBER: _ClassVar[int]
+    IS_PDF_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
     modality: Modality
     content_hash: bytes
     header: Header
@@ -83,7 +85,9 @@ class Media(_message.Message):
     frames: _containers.RepeatedScalarFieldContainer[bytes]
     options: str
     expansion: Expansion
-    def __init__(self, modality: _Optional[_Union[Modality, str]] = ..., content_hash: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., file: _Optional[bytes] = ..., raw: _Optional[_Union[Array, _Mapping]] = ..., embeddings: _Optional[_Union[Array, _Mapping]] = ..., extras: _Optional[_Mapping[str, Array]] = ..., low_detail: _Optional[bool] = ..., origin: _Optional[str] = ..., uuid: _Optional[str] = ..., frames: _Optional[_Iterable[bytes]] = ..., options: _Optional[str] = ..., expansion: _Optional[_Union[Expansion, _Mapping]] = ...) -> None: ...
+    is_pdf: bool
+    page: int
+    def __init__(self, modality: _Optional[_Union[Modality, str]] = ..., content_hash: _Optional[bytes] = ..., header: _Optional[_Union[Header, _Mapping]] = ..., file: _Optional[bytes] = ..., raw: _Optional[_Union[Array, _Mapping]] = ..., embeddings: _Optional[_Union[Array, _Mapping]] = ..., extras: _Optional[_Mapping[str, Array]] = ..., low_detail: _Optional[bool] = ..., origin: _Optional[str] = ..., uuid: _Optional[str] = ..., frames: _Optional[_Iterable[bytes]] = ..., options: _Optional[str] = ..., expansion: _Optional[_Union[Expansion, _Mapping]] = ..., is_pdf: _Optional[bool] = ..., page: _Optional[int] = ...) -> None: ...
 
 class Size(_message.Message):
     __slots__ = ("width", "height")
@@ -92,6 +96,22 @@ class Size(_message.Message):
     width: int
     height: int
     def __init__(self, width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
+
+class PageSize(_message.Message):
+    __slots__ = ("width", "height")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    width: float
+    height: float
+    def __init__(self, width: _Optional[float] = ..., height: _Optional[float] = ...) -> None: ...
+
+class PdfPage(_message.Message):
+    __slots__ = ("size", "text")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    size: PageSize
+    text: str
+    def __init__(self, size: _Optional[_Union[PageSize, _Mapping]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("tokens", "sizes", "rows", "columns", "frames", "options")

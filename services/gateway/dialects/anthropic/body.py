@@ -5,13 +5,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from foveal import records
 from foveal.errors import FovealError, InvalidRequest
 from foveal.services.gateway.dialects import Deltas, Json, ReserveBytes, Sources, TokenCount, reserve_unlimited
 from foveal.services.gateway.dialects.anthropic.reply import MessagesReply, refusal
-from foveal.services.gateway.dialects.conversation import WITHIN_MAX_PARTS, ConversationBody, SampledBody, image, merged
+from foveal.services.gateway.dialects.conversation import (
+    WITHIN_MAX_PARTS,
+    ConversationBody,
+    SampledBody,
+    image,
+    merged,
+    pdf,
+)
 from foveal.services.gateway.dialects.objects import Object, not_served, or_string
 from foveal.services.gateway.dialects.openai.messages import MAX_TOOLS, Arguments
 from foveal.services.gateway.inputs.screening import screen_anthropic
@@ -27,25 +34,54 @@ class TextBlock(Object):
     type: Literal["text"]
     text: str
 
-    def part(self, where: str, sources: Sources) -> records.Part:
-        return records.Part(self.text)
+    def parts(self, where: str, sources: Sources) -> tuple[records.Part, ...]:
+        return (records.Part(self.text),)
 
 
-class ImageSource(Object):
-    file_id: Annotated[Any, not_served("The server stores no files: give the image in base64, or its URL.")] = None
+class FileSource(Object):
+    file_id: Annotated[Any, not_served("The server stores no files: give the file in base64, or its URL.")] = None
     type: Literal["base64", "url"]
     data: str = ""
     url: str = ""
 
+    def as_url(self) -> str:
+        return self.url if self.type == "url" else self.data and f"data:;base64,{self.data}"
+
 
 class ImageBlock(Object):
     type: Literal["image"]
-    source: ImageSource
+    source: FileSource
 
-    def part(self, where: str, sources: Sources) -> records.Part:
-        source = self.source
-        url = source.url if source.type == "url" else source.data and f"data:;base64,{source.data}"
-        return image(url, where, sources)
+    def parts(self, where: str, sources: Sources) -> tuple[records.Part, ...]:
+        return (image(self.source.as_url(), where, sources),)
+
+
+class Citations(Object):
+    enabled: Annotated[bool, not_served("Ask for quotations in a message.")] = False
+
+
+class DocumentBlock(Object):
+    """A PDF. The model reads its title and its context before its pages."""
+
+    type: Literal["document"]
+    source: FileSource
+    title: str = ""
+    context: str = ""
+    citations: Citations = Citations()
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _is_a_file(cls, source: Any) -> Any:
+        if isinstance(source, dict) and source.get("type") in ("text", "content"):
+            raise ValueError("a document must be a PDF, so send this one's content as text and image blocks")
+        return source
+
+    def parts(self, where: str, sources: Sources) -> tuple[records.Part, ...]:
+        notes = (records.Part(f"{text}\n") for text in (self.title, self.context) if text)
+        return *notes, pdf(self.source.as_url(), where, sources)
+
+
+InputBlock = TextBlock | ImageBlock | DocumentBlock
 
 
 class ThinkingBlock(Object):
@@ -63,18 +99,18 @@ class ToolUseBlock(Object):
 class ToolResultBlock(Object):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[TextBlock | ImageBlock, _BY_TYPE]], _FAIL_FAST, _as_blocks] = []
+    content: Annotated[list[Annotated[InputBlock, _BY_TYPE]], _FAIL_FAST, _as_blocks] = []
     is_error: bool = False
 
     def message(self, where: str, sources: Sources) -> records.Message:
-        parts = [block.part(f"{where}.content[{b}]", sources) for b, block in enumerate(self.content)]
+        parts = [p for b, block in enumerate(self.content) for p in block.parts(f"{where}.content[{b}]", sources)]
         if self.is_error:  # Chat templates have no error flag, so the text says it.
             text = parts.pop(0).text if parts and parts[0].media_index is None else ""
             parts.insert(0, records.Part(f"Error: {text}"))
         return records.Message("tool", tuple(parts), tool_call_id=self.tool_use_id)
 
 
-AnyBlock = Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, _BY_TYPE]
+AnyBlock = Annotated[InputBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, _BY_TYPE]
 
 
 class AnthropicMessage(Object):
@@ -88,8 +124,8 @@ class AnthropicMessage(Object):
             yield records.Message("user", ())
         for b, block in enumerate(self.content):
             here = f"{where}.content[{b}]"
-            if isinstance(block, TextBlock | ImageBlock):
-                yield records.Message(self.role, (block.part(here, sources),))
+            if isinstance(block, InputBlock):
+                yield records.Message(self.role, block.parts(here, sources))
             elif self.role != (role := "user" if isinstance(block, ToolResultBlock) else "assistant"):
                 raise InvalidRequest(f"A {block.type} block belongs in a message of the {role}.", here)
             elif isinstance(block, ToolResultBlock):

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from foveal.errors import InvalidRequest
 from foveal.records import Header, Media, Modality
-from foveal.services.gateway.dialects.objects import Object, or_string
+from foveal.services.gateway.dialects.objects import Object, not_served, or_string
 from foveal.services.gateway.request import Source
 
 MAX_LISTED_FRAMES = 2048
@@ -19,6 +19,11 @@ Seconds = Annotated[float, Field(ge=0, le=1e6)]
 Fps = Annotated[float, Field(ge=1e-3, le=1e3)]
 Side = Annotated[int, Field(ge=1, le=65535)]
 _url = or_string(lambda url: {"url": url})
+
+
+def as_data_url(data: str) -> str:
+    """`data` is a data URL already, or bare base64, or empty."""
+    return data if not data or data.startswith("data:") else _INLINE + data
 
 
 class TextPart(Object):
@@ -110,7 +115,7 @@ class InputAudio(Object):
 
     @property
     def url(self) -> str:
-        return self.data if not self.data or self.data.startswith("data:") else _INLINE + self.data
+        return as_data_url(self.data)
 
 
 class InputAudioPart(MediaPart):
@@ -119,6 +124,21 @@ class InputAudioPart(MediaPart):
 
     def item(self) -> tuple[Media, Source]:
         return Media(Modality.AUDIO), self.input_audio.url
+
+
+class File(Object):
+    file_id: Annotated[Any, not_served("The server stores no files: give the PDF in base64, as file_data.")] = None
+    file_data: str = ""
+
+
+class FilePart(MediaPart):
+    """A PDF."""
+
+    type: Literal["file"]
+    file: File = File()
+
+    def item(self) -> tuple[Media, Source]:
+        return Media(Modality.IMAGE, is_pdf=True), as_data_url(self.file.file_data)
 
 
 class Embeds(Object):
@@ -145,5 +165,6 @@ class EmbedsPart(MediaPart):
 
 
 Part = Annotated[
-    TextPart | ImagePart | VideoPart | FramesPart | AudioPart | InputAudioPart | EmbedsPart, Field(discriminator="type")
+    TextPart | ImagePart | VideoPart | FramesPart | AudioPart | InputAudioPart | FilePart | EmbedsPart,
+    Field(discriminator="type"),
 ]

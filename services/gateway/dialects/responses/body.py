@@ -17,12 +17,13 @@ from foveal.services.gateway.dialects.conversation import (
     image,
     media_part,
     merged,
+    pdf,
     renamed,
 )
 from foveal.services.gateway.dialects.objects import Object, not_served, or_string
 from foveal.services.gateway.dialects.openai.bodies import ANY_OBJECT, Named
 from foveal.services.gateway.dialects.openai.messages import MAX_TOOLS, Arguments
-from foveal.services.gateway.dialects.openai.parts import InputAudio
+from foveal.services.gateway.dialects.openai.parts import InputAudio, as_data_url
 from foveal.services.gateway.dialects.responses.reply import ResponsesReply
 from foveal.services.gateway.http.json_pieces import EncodedJson, encode
 from foveal.services.gateway.inputs.screening import screen_responses
@@ -59,8 +60,19 @@ class InputAudioContent(Object):
     file_id: Annotated[Any, not_served("The server stores no files: give an audio_url.")] = None
 
 
+class InputFile(Object):
+    """A PDF."""
+
+    type: Literal["input_file"]
+    file_id: Annotated[Any, not_served("The server stores no files: give the PDF as file_data or file_url.")] = None
+    file_data: str = ""
+    file_url: str = ""
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+ContentPart = InputText | Refusal | InputImage | InputAudioContent | InputFile
 Content = Annotated[
-    list[Annotated[InputText | Refusal | InputImage | InputAudioContent, Field(discriminator="type")]],
+    list[Annotated[ContentPart, Field(discriminator="type")]],
     Field(fail_fast=True),
     or_string(lambda text: [{"type": "input_text", "text": text}]),
 ]
@@ -70,9 +82,13 @@ def _parts(content: Content, where: str, sources: Sources) -> tuple[records.Part
     return tuple(_part(part, f"{where}[{p}]", sources) for p, part in enumerate(content))
 
 
-def _part(part: InputText | Refusal | InputImage | InputAudioContent, where: str, sources: Sources) -> records.Part:
+def _part(part: ContentPart, where: str, sources: Sources) -> records.Part:
     if isinstance(part, InputImage):
         return image(part.image_url, where, sources, part.detail == "low")
+    if isinstance(part, InputFile):
+        if part.file_data and part.file_url:
+            raise InvalidRequest(f"{where} has both file_data and file_url. Give one.", where)
+        return pdf(part.file_url or as_data_url(part.file_data), where, sources, part.detail == "low")
     if isinstance(part, InputAudioContent):
         audio = records.Media(records.Modality.AUDIO, origin=where)
         return media_part(audio, part.audio_url or part.input_audio.url, sources)

@@ -59,7 +59,7 @@ function attach([...files]) {
 
 async function readIfTaken(file) {
   const described = { name: file.name, modality: modalityOf(file) };
-  if (!described.modality) throw new Error(`${file.name} is not an image, a video or a sound.`);
+  if (!described.modality) throw new Error(`${file.name} is not an image, a video, a sound or a PDF.`);
   // The server may have changed its model. If it cannot be reached, the last list of models decides.
   if (models.refusal(described)) await models.refresh().catch(() => {});
   if (models.refusal(described)) throw new Error(models.refusal(described));

@@ -16,12 +16,14 @@ export const MODALITIES = {
     noun: "a sound",
     extensions: "flac opus oga m4a mka aac aif aiff au caf amr wma w64 ac3 eac3 wv sph".split(" "),
   },
+  pdf: { noun: "a PDF", extensions: ["pdf"], type: "application/pdf", needs: "image" },
 };
 
-/** "image", "video" or "audio", or undefined for any other file. */
+/** "image", "video", "audio" or "pdf", or undefined for any other file. */
 export function modalityOf({ name, type }) {
   const extension = name.split(".").pop().toLowerCase();
   const byExtension = Object.keys(MODALITIES).find((modality) => MODALITIES[modality].extensions.includes(extension));
+  if (type === MODALITIES.pdf.type) return "pdf";
   return type.match(/^(image|video|audio)\//)?.[1] ?? byExtension;
 }
 
@@ -50,11 +52,14 @@ function dataUrl(blob) {
 export const release = (item) => URL.revokeObjectURL(item.preview);
 
 export function toPart({ modality, data }, detail) {
-  const type = `${modality}_url`;
+  // A `file` part has no `detail`, and the server also takes a PDF as an image.
+  if (modality === "pdf" && detail === "auto") return { type: "file", file: { file_data: data } };
+  const type = `${MODALITIES[modality].needs ?? modality}_url`;
   return { type, [type]: modality === "audio" ? { url: data } : { url: data, detail } };
 }
 
 export function preview({ name, modality, preview: src }, controls = false) {
+  if (modality === "pdf") return element("span", { className: "no-preview" }, controls ? name : "PDF");
   const shown =
     modality === "image"
       ? element("img", { src, alt: name })

@@ -13,7 +13,7 @@ export const name = () => select.value;
 const card = () => cards.find(({ id }) => id === name());
 
 /** A server that does not say which media its model takes is offered all of them. */
-const takes = (modality) => card()?.modalities?.includes(modality) ?? true;
+const takes = (modality) => card()?.modalities?.includes(MODALITIES[modality].needs ?? modality) ?? true;
 
 /** Greedy, unless the model's generation_config.json turns sampling on. Then the server applies that file. */
 export const defaultTemperature = () => (card()?.do_sample ? undefined : 0);
@@ -39,7 +39,10 @@ export async function refresh(signal) {
 function adaptPage() {
   const offered = Object.keys(MODALITIES).filter(takes);
   const nouns = alternatives.format(offered.map((modality) => MODALITIES[modality].noun));
-  const patterns = (modality) => [`${modality}/*`, ...MODALITIES[modality].extensions.map((ending) => `.${ending}`)];
+  const patterns = (modality) => {
+    const { type = `${modality}/*`, extensions } = MODALITIES[modality];
+    return [type, ...extensions.map((ending) => `.${ending}`)];
+  };
   byId("invitation").textContent = offered.length ? `Drop, paste or attach ${nouns}` : "This model takes text only";
   byId("files").accept = offered.flatMap(patterns).join(",");
   byId("attach").hidden = !offered.length;

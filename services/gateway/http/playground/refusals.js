@@ -5,14 +5,14 @@ import { toPart } from "./media.js";
 
 /** The error's message, with the file's name in place of "The image at messages[2].content[0]". */
 export function naming(name, { message, param }) {
-  const subject = message.match(/^The \w+ at (\S+) /);
-  return subject?.[1] === param ? `${name} ${message.slice(subject[0].length)}` : `${name}: ${message}`;
+  const [subject, page = "", origin] = message.match(/^(Page \d+ of )?[Tt]he \w+ at (\S+) /) ?? [];
+  return subject && origin === param ? `${page}${name} ${message.slice(subject.length)}` : `${name}: ${message}`;
 }
 
 /**
  * Send one file alone, and resolve to a message if the server refuses it.
- * /tokenize reads through a video or a sound, but reads only an image's header. So an image gets an answer of one
- * token at low detail, which decodes all its pixels and costs the tower little.
+ * /tokenize reads through a video, a sound or a PDF, but reads only an image's header. So an image gets an answer of
+ * one token at low detail, which decodes all its pixels and costs the tower little.
  */
 export async function check(item, model, signal) {
   const body = { model, messages: [{ role: "user", content: [toPart(item, "low")] }] };

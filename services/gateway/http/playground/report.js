@@ -74,7 +74,7 @@ function figure(details, item) {
   const caption = element(
     "figcaption",
     {},
-    element("span", { className: "name" }, item.name),
+    element("span", { className: "name" }, details.page ? `${item.name}, page ${details.page}` : item.name),
     element("span", {}, sizes(details)),
     element("ul", {}, ...keys),
   );

@@ -11,7 +11,7 @@ from PIL import Image
 
 from foveal.media.pdf.errors import PdfError, PdfTooSlow
 from foveal.media.pdf.pdfium import Pdfium
-from foveal.records import Size
+from foveal.records import PageSize, Size
 from foveal.resources.cancellation import raise_if_cancelled
 from foveal.resources.process import MAX_MEMORY_MIB, Process, ProcessDied
 
@@ -23,22 +23,6 @@ class Pdf:
     source: bytes | Path = field(repr=False)
     password: str = field(default="", repr=False)
     key: Hashable = field(default_factory=object)
-
-
-@dataclass(frozen=True, slots=True)
-class PageSize:
-    """A page as a viewer shows it, cropped and rotated.
-
-    The unit is a point, unless the page sets /UserUnit, which PDFium does not report. So choose a picture's size with
-    `fit`, which needs only the page's shape, and not from a number of dots per inch.
-    """
-
-    width: float
-    height: float
-
-    def fit(self, longer_side: int) -> Size:
-        scale = longer_side / max(self.width, self.height)
-        return Size(max(round(self.width * scale), 1), max(round(self.height * scale), 1))
 
 
 class _TimedOut(Exception):

@@ -248,7 +248,7 @@ def result(*blocks):
         ({"messages": result({"type": "text"})}, "messages[0].content[0].content[0].text: Field required"),
         ({"messages": result(picture(",AAAA"))}, "The image at messages[0].content[0].content[0] "),
         ({"messages": user({"type": "image", "source": {"type": "file", "file_id": "f"}})}, "[0].source.file_id: "),
-        ({"messages": user({"type": "document"})}, "messages[0].content[0]: Input tag 'document'"),
+        ({"messages": user({"type": "search_result"})}, "messages[0].content[0]: Input tag 'search_result'"),
         ({"messages": user(MESSAGES[2]["content"][-1])}, "messages[0].content[0]: A tool_use block belongs"),
         ({"messages": user(text("word " * 9000))}, "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type: "),

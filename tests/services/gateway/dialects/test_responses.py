@@ -224,7 +224,7 @@ def result(*parts):
         ({"input": user({"type": "input_image", "file_id": "f"})}, "input[0].content[0].file_id", "no files"),
         ({"input": user({"type": "input_audio", "file_id": "f"})}, "input[0].content[0].file_id", "no files"),
         ({"input": user({"type": "input_audio"})}, "input[0].content[0]", "The audio at .* no data"),
-        ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]", "input_file"),
+        ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0].file_id", "no files"),
         ({"input": user(text("a"), {"type": "input_image"})}, "input[0].content[1]", "no data"),
         ({"input": result({"type": "input_text"})}, "input[0].output[0].text", "required"),
         ({"input": result(picture("data:image/png;base64,AAAA"))}, "input[0].output[0]", "The image at"),

@@ -5,6 +5,7 @@ import pytest
 from playwright.sync_api import expect
 from starlette.responses import JSONResponse
 
+from support import pdfs
 from support.images import noise, saved
 from support.playground import (
     MARKUP,
@@ -47,7 +48,7 @@ def test_pasted_dropped_and_picked_files_are_sent_with_the_settings(page, script
     page.get_by_label("Message").press("ControlOrMeta+v")
     expect(page.locator("#attachments img")).to_have_js_property("naturalWidth", 8)
     page.evaluate(drop, list(video_file([noise(16, 16)] * 3, "matroska", "libvpx")))
-    expect(page.get_by_role("alert")).to_have_text("notes.txt is not an image, a video or a sound.")
+    expect(page.get_by_role("alert")).to_have_text("notes.txt is not an image, a video, a sound or a PDF.")
     pick(page, "hum.wav", sound_file(np.zeros((1, 8000), np.float32), 8000), "audio/wav")
     page.get_by_label("Model").select_option(index=1)
     page.get_by_label("Max tokens").fill("")
@@ -123,3 +124,20 @@ def test_containers_that_a_browser_does_not_know_are_offered_and_sent(page, scri
     script.replies = [[delta(content="Three."), *ending()]]
     assert [part["type"] for part in ask(page, "")["messages"][0]["content"]] == ["video_url"] * 3
     expect(last(page, ".no-preview")).to_have_text([f"No preview of {name}" for name in types])
+
+
+def test_a_pdf_is_answered_as_its_pages_and_a_locked_one_is_named(page, stack):
+    pick(page, "secret.pdf", pdfs.numbered(1, password="x"), "application/pdf")
+    pick(page, "report.PDF", pdfs.numbered(2), "")
+    ask(page, "What is this?")
+    expect(page.get_by_role("alert")).to_contain_text("secret.pdf is locked with a password.")
+    page.get_by_role("button", name="Remove secret.pdf").press("Enter")
+    body = ask(page, "What is this?")
+    assert body["messages"][0]["content"][0]["type"] == "file"
+    expect(last(page, "figure .name")).to_have_text(["report.PDF, page 1", "report.PDF, page 2"])
+    expect(last(page, "figure .tiles .cell")).to_have_count(32)
+    page.get_by_label("Detail").select_option("low")
+    pick(page, "brief.pdf", pdfs.numbered(1), "application/pdf")
+    ask(page, "And this?")
+    expect(last(page, "figure").last).to_contain_text("brief.pdf, page 1")
+    expect(last(page, "figure").last).to_contain_text("16 tokens")

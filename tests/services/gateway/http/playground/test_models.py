@@ -27,9 +27,13 @@ def test_video_and_sound_are_refused_before_the_upload_if_the_model_takes_neithe
 @pytest.mark.parametrize(
     ("modalities", "invitation", "types"),
     [
-        (["image"], "Drop, paste or attach an image", ["image/*"]),
+        (["image"], "Drop, paste or attach an image or a PDF", ["image/*", "application/pdf"]),
         (["audio"], "Drop, paste or attach a sound", ["audio/*"]),
-        (None, "Drop, paste or attach an image, a video or a sound", ["image/*", "video/*", "audio/*"]),
+        (
+            None,
+            "Drop, paste or attach an image, a video, a sound or a PDF",
+            ["image/*", "video/*", "audio/*", "application/pdf"],
+        ),
         ([], "This model takes text only", []),
     ],
 )
