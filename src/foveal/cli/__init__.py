@@ -10,6 +10,7 @@ from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 
+from foveal.cli.convert.flags import add_convert_flags
 from foveal.cli.errors import CommandError
 from foveal.cli.flags import add_batch_flags, add_chat_flags
 from foveal.cli.terminal import escape_controls
@@ -30,6 +31,7 @@ _SERVICES = {
 }
 _CLIENTS = {
     "chat": ("ask a running server, once or in a conversation", add_chat_flags),
+    "convert": ("turn PDFs, TIFFs and pictures into Markdown, HTML or JSON", add_convert_flags),
     "batch": ("answer a file of requests, or a folder of images and PDFs", add_batch_flags),
 }
 
@@ -95,8 +97,9 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _run_client(flags: argparse.Namespace) -> None:
+    module = "convert.command" if flags.command == "convert" else flags.command
     try:
-        import_module(f"foveal.cli.{flags.command}").run(flags)
+        import_module(f"foveal.cli.{module}").run(flags)
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)

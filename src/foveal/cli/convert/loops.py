@@ -1,0 +1,220 @@
+"""Watches an answer as it streams, and tells a model that loops from a page that truly repeats.
+
+An answer is suspect when its last tokens were written before, apart from their boxes and perhaps their numbers. It is
+then judged by the best evidence there is: its boxes, the PDF's text layer, and the picture.
+"""
+
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+from foveal.cli.convert.ink import Ink
+from foveal.cli.convert.pages import Box
+from foveal.cli.convert.symbols import Symbol, split_finished, words
+
+_SUSPECT_TOKENS = 150
+_CHECK_TOKENS = 12  # Tokens between checks.
+_BOXES_COMPARED = 6
+_MOST_COLUMNS = 100
+_FILLER = re.compile(r"[\s.·•∙⋅…‥_=~*\u2010-\u2015\u2500-]+")  # What leaders and rules are drawn with.
+_CELL = re.compile(r"<([felux]cel|[cr]hed|srow|t[dh]\b.*)>|\|+|&")
+_LINE_END = re.compile(r"\n|<nl>|\\\\|<br ?/?>|</(?!t[dh]>|[biu]>|su[bp]>).*>")
+_PLACE_KEY, _NUMBER_KEY = "\0", "\1"
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    start: int  # The good text ends at this character.
+    is_filler: bool = False  # Endless dots, dashes or blanks, after which the answer could go on.
+    is_certain: bool = True  # If not, nothing shows whether the page repeats.
+
+
+@dataclass(frozen=True, slots=True)
+class _Repeat:
+    """From `start + period` on, each symbol is like the one that is `period` before it."""
+
+    start: int
+    period: int
+    is_exact: bool  # If not, the numbers change.
+
+
+class PageLoopDetector:
+    """`is_patient` lets a repeat that has no evidence either way run for as long as the page has room for it."""
+
+    def __init__(self, text_layer: str, ink: Ink, is_patient: bool = False) -> None:
+        self.text = ""
+        self._ink = ink
+        self._is_patient = is_patient
+        self._symbols: list[Symbol] = []
+        # A character for each symbol, so that `str.rfind` does the search. In `_shapes` all numbers are the same.
+        self._keys = self._shapes = ""
+        self._alphabet: dict[str, str] = {}
+        self._boxes: list[tuple[int, Box]] = []  # Each with the index of its last symbol.
+        self._coordinates: list[float] = []
+        self._unchecked = 0
+        self._vouched = 0  # The evidence has shown that the symbols before this one are on the page.
+        layer = words(text_layer)
+        self._unused: Counter[str | tuple[str, str]] = Counter([*layer, *pairwise(["", *layer])])
+        self._last_word = ""
+        # By a word's index: whether the layer had it left, and whether it had it left after the same word.
+        self._in_layer: dict[int, tuple[bool, bool]] = {}
+
+    @property
+    def finished_text(self) -> str:
+        """The text without a tag or a word that the answer may have stopped in."""
+        return self.text[: self._symbols[-1].end] if self._symbols else ""
+
+    def add(self, text: str) -> Loop | None:
+        self.text += text
+        for symbol in split_finished(self.text, self._symbols[-1].end if self._symbols else 0):
+            self._append(symbol)
+            self._unchecked += symbol.tokens
+            if self._unchecked >= _CHECK_TOKENS:
+                self._unchecked = 0
+                if loop := self._check():
+                    return loop
+        return None
+
+    def _append(self, symbol: Symbol) -> None:
+        index = len(self._symbols)
+        self._symbols.append(symbol)
+        key = _PLACE_KEY
+        if symbol.kind == "place":
+            scale = 500 if symbol.text.startswith("<") else 999
+            self._coordinates += [int(digits) / scale for digits in re.findall(r"\d+", symbol.text)]
+            if len(self._coordinates) >= 4:
+                left, top, right, bottom = self._coordinates[-4:]
+                self._boxes.append((index, (left, top, right, bottom)))
+                self._coordinates = []
+        else:
+            self._coordinates = []
+            key = self._alphabet.setdefault(symbol.text, chr(min(len(self._alphabet) + 2, sys.maxunicode)))
+        self._keys += key
+        self._shapes += _NUMBER_KEY if symbol.kind == "number" else key
+        if word := symbol.word:
+            pair = (self._last_word, word)
+            self._in_layer[index] = (self._unused[word] > 0, self._unused[pair] > 0)
+            self._unused.subtract((word, pair))
+            self._last_word = word
+
+    def _check(self) -> Loop | None:
+        tail = len(self._symbols)
+        tokens = 0
+        while tokens < _SUSPECT_TOKENS:
+            if tail == 0:
+                return None
+            tail -= 1
+            tokens += self._symbols[tail].tokens
+        if all(_FILLER.fullmatch(symbol.text) for symbol in self._symbols[tail:]):
+            while tail and _FILLER.fullmatch(self._symbols[tail - 1].text):
+                tail -= 1
+            return Loop(self._symbols[tail].start, is_filler=True)
+        for keys in (self._keys, self._shapes):
+            if (earlier := keys.rfind(keys[tail:], 0, -1)) >= 0:
+                period = tail - earlier
+                while earlier and keys[earlier - 1] == keys[earlier - 1 + period]:
+                    earlier -= 1
+                return self._judge(_Repeat(earlier, period, keys is self._keys), tail)
+        return None
+
+    def _judge(self, repeat: _Repeat, tail: int) -> Loop | None:
+        unit = self._symbols[repeat.start : repeat.start + repeat.period]
+        has_cells = any(_CELL.fullmatch(symbol.text) for symbol in unit)
+        boxes = self._repeated_boxes(repeat)
+        if boxes and fmean(not _advances(box, before) for box, before, _ in boxes) > 0.5:
+            return self._loop(repeat)
+        if self._layer_has_start_of(repeat, has_cells):
+            share = self._share_in_layer(tail, len(self._symbols), repeat.is_exact)
+            return None if share > 0.5 else self._loop(repeat, by_layer=True)
+        if boxes and fmean(self._ink.looks_alike(box, twin) for box, _, twin in boxes) >= 0.5:
+            self._vouched = tail
+            return None
+        is_regular = repeat.is_exact or self._counts_evenly(repeat, tail)
+        if boxes and is_regular:
+            return self._loop(repeat)
+        times = (len(self._symbols) - repeat.start) // repeat.period
+        lines = sum(bool(_LINE_END.fullmatch(symbol.text)) for symbol in unit)
+        if not is_regular and (has_cells or not any(symbol.kind == "word" for symbol in unit)):
+            # Any table of figures has rows of one shape, and a page may have three such tables side by side.
+            return self._loop(repeat) if lines and times > 3 * self._ink.most_lines else None
+        if times > (self._ink.most_lines if lines else _MOST_COLUMNS if has_cells else 2):
+            return self._loop(repeat)
+        return None if self._is_patient else Loop(self._loop(repeat).start, is_certain=False)
+
+    def _repeated_boxes(self, repeat: _Repeat) -> list[tuple[Box, list[Box], Box]]:
+        """The last few boxes of repeated text, each with all the boxes before it and the box of the text's twin."""
+        boxes = [box for _, box in self._boxes]
+        by_index = dict(self._boxes)
+        found = [
+            (box, boxes[:count], by_index[index - repeat.period])
+            for count, (index, box) in enumerate(self._boxes)
+            if index - repeat.period >= repeat.start and index - repeat.period in by_index
+        ]
+        return found[-_BOXES_COMPARED:]
+
+    def _share_in_layer(self, start: int, end: int, in_order: bool) -> float:
+        found = [self._in_layer[index][in_order] for index in range(start, end) if index in self._in_layer]
+        return fmean(found) if found else 0
+
+    def _layer_has_start_of(self, repeat: _Repeat, has_cells: bool) -> bool:
+        """Whether the text layer can judge. It may be garbled or a mere stamp, and a table may be a pasted picture."""
+        end = repeat.start + repeat.period
+        if not any(index in self._in_layer for index in range(repeat.start, end)):
+            return False
+        if self._share_in_layer(repeat.start, end, repeat.is_exact) >= 0.7:
+            return True
+        return not has_cells and self._share_in_layer(0, repeat.start, in_order=False) >= 0.7
+
+    def _counts_evenly(self, repeat: _Repeat, tail: int) -> bool:
+        """Whether each number goes up by the same step from one repeat to the next."""
+        steady = []
+        for index in range(max(tail, repeat.start + 2 * repeat.period), len(self._symbols)):
+            if self._symbols[index].kind == "number":
+                last, before, first = (int(self._symbols[index - back * repeat.period].text) for back in range(3))
+                steady.append(last - before == before - first)
+        return bool(steady) and fmean(steady) >= 0.9
+
+    def _loop(self, repeat: _Repeat, by_layer: bool = False) -> Loop:
+        """Keep the first of the repeats and those that the evidence vouches for, up to the end of a line."""
+        count = len(self._symbols)
+        period = repeat.period
+        line_starts = (
+            index
+            for index in range(repeat.start, min(repeat.start + period, count - period))
+            if index == 0 or _LINE_END.fullmatch(self._symbols[index - 1].text)
+        )
+        end = next(line_starts, repeat.start) + period
+        while end + period < count and (
+            self._share_in_layer(end, end + period, repeat.is_exact) > 0.5 if by_layer else end < self._vouched
+        ):
+            end += period
+        return Loop(self._symbols[end].start)
+
+
+def _advances(box: Box, before: list[Box]) -> bool:
+    """Whether a box is on the page, and in a place that no single box before it has mostly covered."""
+    left, top, right, bottom = box
+    if not (left < right <= 1 and top < bottom <= 1):
+        return False
+    area = (right - left) * (bottom - top)
+    for other in before:
+        width = min(right, other[2]) - max(left, other[0])
+        height = min(bottom, other[3]) - max(top, other[1])
+        is_container = (other[2] - other[0]) * (other[3] - other[1]) > 4 * area  # Such as a picture around its labels.
+        if width > 0 and height > 0 and width * height > 0.6 * area and not is_container:
+            return False
+    return True
+
+
+def has_close_repeats(text_layer: str) -> bool:
+    """Whether three words come again within a few dozen, as in a table that an n-gram ban would falsify."""
+    layer = words(text_layer)
+    last_seen: dict[tuple[str, ...], int] = {}
+    for index in range(len(layer) - 2):
+        if index - last_seen.get(ngram := tuple(layer[index : index + 3]), -sys.maxsize) <= 25:
+            return True
+        last_seen[ngram] = index
+    return False

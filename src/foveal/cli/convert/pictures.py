@@ -1,0 +1,83 @@
+"""The pictures of a page that the model is shown: the whole of it, and other views for when that goes wrong."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from foveal.cli.convert.recipes import OcrRecipe
+from foveal.cli.files import Attachment, reading
+from foveal.records import Size
+
+_MOST_SQUEEZE = 1.05  # A page is narrowed by up to this much if that saves a column of tiles.
+_SMALLER = 0.75
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A picture of the band of a page from `top` to `bottom`."""
+
+    png: bytes
+    longer_side: int
+    top: float = 0
+    bottom: float = 1
+
+    @classmethod
+    def of(cls, picture: Image.Image, top: float = 0, bottom: float = 1) -> "View":
+        out = io.BytesIO()
+        picture.save(out, "PNG", compress_level=1)
+        return cls(out.getvalue(), max(picture.size), top, bottom)
+
+
+def draw(page: Attachment, recipe: OcrRecipe) -> View | None:
+    """The whole page at the recipe's size, or None if it is blank: a model would make up its text."""
+    stretch = _pixel_shape(page)
+
+    def fit(width: float, height: float) -> Size:
+        height *= stretch
+        scale = recipe.pixels / max(width, height)
+        if page.kind != "pdf" and not recipe.tile:
+            scale = min(scale, 1)
+        return Size(_side(width * scale, recipe.tile), _side(height * scale, recipe.tile))
+
+    picture = page.picture(fit)
+    return View.of(picture) if picture.getcolors(1) is None else None
+
+
+def _side(length: float, tile: int) -> int:
+    """The model stretches a picture to whole tiles anyway. US Letter is 3% too wide for three columns, like A4's."""
+    whole_tiles = int(length // tile * tile) if tile else 0
+    return whole_tiles if length <= whole_tiles * _MOST_SQUEEZE else max(round(length), 1)
+
+
+def _pixel_shape(page: Attachment) -> float:
+    """A pixel's height over its width. In a fax of normal resolution it is about 2."""
+    with reading(page.path), page.path.open("rb") as file:
+        if page.kind == "pdf" or file.read(2) not in (b"II", b"MM"):
+            return 1
+        with Image.open(file, formats=["TIFF"]) as tiff:
+            tiff.seek(max(page.page - 1, 0))
+            across, down = map(float, tiff.info.get("dpi", (1, 1)))
+    return across / down if down > 0 and 0.25 <= across / down <= 4 else 1
+
+
+def smaller(whole: View) -> list[View]:
+    picture = Image.open(io.BytesIO(whole.png))
+    width, height = (max(round(side * _SMALLER), 1) for side in picture.size)
+    return [View.of(picture.resize((width, height), Image.Resampling.LANCZOS))]
+
+
+def halves(whole: View) -> list[View]:
+    """The top and the bottom, parted near the middle where there is least ink."""
+    picture = Image.open(io.BytesIO(whole.png))
+    width, height = picture.size
+    gap = 7  # Rows that are judged together, so that the cut goes between two lines and not under a dot.
+    if height < 10 * gap:
+        return [whole]
+    start = height * 2 // 5
+    middle = np.asarray(picture.convert("L"), np.int16)[start : height - start]
+    ink = np.convolve(np.abs(np.diff(middle, axis=1)).sum(axis=1), np.ones(gap), "valid")
+    cut = start + gap // 2 + min(range(len(ink)), key=lambda row: (ink[row], abs(row - len(ink) // 2)))
+    bands = [(picture.crop((0, top, width, end)), top / height, end / height) for top, end in ((0, cut), (cut, height))]
+    return [View.of(*band) for band in bands if band[0].getcolors(1) is None]

@@ -1,0 +1,124 @@
+"""Has the model transcribe a page, and tries other ways when it loops or runs out of room."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from foveal.cli.convert import pictures
+from foveal.cli.convert.ink import Ink
+from foveal.cli.convert.loops import Loop, PageLoopDetector, has_close_repeats
+from foveal.cli.convert.model import ServedModel
+from foveal.cli.convert.pages import Page, Transcript
+from foveal.cli.convert.pictures import View
+from foveal.cli.convert.symbols import lines_not_in, words
+from foveal.cli.sender import Events, Sender, ServerFailure
+from foveal.cli.server import Refused
+
+_ROUTE = "/v1/chat/completions"
+_LOOPED = "The model repeated itself."
+_TOO_LONG = "The answer reached the end of the context."
+_INCOMPLETE = "The model left out most of the page."
+# This bans only a pattern of one or two tokens, once it has run for ten. Rows and cells may still repeat.
+_FILLER_BAN = {"ngram_size": 10, "window_size": 12}
+_FEWEST_WORDS = 20  # A text layer with fewer may be a stamp on a scan.
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    text: str  # Without the loop, if there was one.
+    failure: str = ""
+    loop: Loop | None = None
+
+
+class PageReader:
+    """Reads one page. `on_token` is called as tokens arrive."""
+
+    def __init__(self, sender: Sender, model: ServedModel, text_layer: str, on_token: Callable[[], None]) -> None:
+        self._sender = sender
+        self._model = model
+        self._text_layer = text_layer
+        self._on_token = on_token
+        self._is_patient = False  # Set once a reading has repeated with no evidence either way.
+        self._best: list[Transcript] = []  # The good text of the reading that got furthest.
+
+    async def read(self, whole: View) -> Page:
+        failure = ""
+        try:
+            for other_views in (None, pictures.smaller, pictures.halves):
+                if failure == _TOO_LONG and other_views is pictures.smaller:
+                    continue
+                views = await asyncio.to_thread(other_views, whole) if other_views else [whole]
+                transcripts, problem = await self._read_views(views, is_retry=bool(failure))
+                if not problem:
+                    return Page(tuple(transcripts))
+                failure = failure or problem
+        except (Refused, ServerFailure) as error:
+            failure = f"{failure} {error.message}".strip()
+        rest = lines_not_in(self._text_layer, " ".join(transcript.text for transcript in self._best))
+        return Page(tuple(self._best), failure, rest)
+
+    async def _read_views(self, views: list[View], is_retry: bool) -> tuple[list[Transcript], str]:
+        transcripts: list[Transcript] = []
+        for view in views:
+            answer = await self._ask(view)
+            transcripts.append(Transcript(answer.text, view.top, view.bottom))
+            self._keep_if_best(transcripts)
+            if answer.loop and answer.loop.is_filler and answer.text.strip():
+                # The prefix cache has the picture and the good text, so going on from there costs no tower.
+                with suppress(Refused):  # Not every chat template can continue an answer.
+                    answer = await self._ask(view, answer.text.rstrip(), {"vllm_xargs": _FILLER_BAN})
+                transcripts[-1] = Transcript(answer.text, view.top, view.bottom)
+                self._keep_if_best(transcripts)
+                is_retry = True
+            if answer.failure:
+                self._is_patient |= answer.loop is not None and not answer.loop.is_certain
+                return transcripts, answer.failure
+        return transcripts, _INCOMPLETE if self._lacks_most(transcripts, is_retry) else ""
+
+    def _keep_if_best(self, transcripts: list[Transcript]) -> None:
+        self._best = max(self._best, list(transcripts), key=lambda each: _words(each).total())
+
+    def _lacks_most(self, transcripts: list[Transcript], is_retry: bool) -> bool:
+        """A model may escape a loop by ending the page, so a retry must have half of the text layer's words.
+
+        A first reading need only have some text, since a layer also has the labels in figures, which models skip.
+        """
+        found = _words(transcripts)
+        layer = Counter(words(self._text_layer))
+        if layer.total() < _FEWEST_WORDS:
+            return is_retry and not found and bool(_words(self._best))
+        if not is_retry:
+            return not found and not any("<picture>" in each.text or "<|ref|>" in each.text for each in transcripts)
+        shared = (found & layer).total()
+        is_garbled = shared < found.total() / 2
+        return shared < layer.total() / 2 and not is_garbled
+
+    async def _ask(self, view: View, begun: str = "", fields: dict[str, Any] | None = None) -> _Answer:
+        ban = self._model.recipe.ngram_ban
+        if not fields and ban and self._text_layer and not has_close_repeats(self._text_layer):
+            fields = {"vllm_xargs": ban}
+
+        async def read(events: Events) -> _Answer:
+            detector = PageLoopDetector(self._text_layer, Ink(view.png), self._is_patient)
+            loop = detector.add(begun)
+            reason = None
+            async for event in events:
+                self._on_token()
+                for choice in event.get("choices") or ():
+                    reason = choice.get("finish_reason") or reason
+                    loop = loop or detector.add((choice.get("delta") or {}).get("content") or "")
+                if loop:
+                    return _Answer(detector.text[: loop.start], _LOOPED, loop)
+            if reason == "stop":
+                return _Answer(detector.text)
+            return _Answer(detector.finished_text, _TOO_LONG if reason == "length" else _LOOPED)
+
+        request = self._model.request(view, self._text_layer, begun, fields or {})
+        return await self._sender.stream(_ROUTE, request, read)
+
+
+def _words(transcripts: list[Transcript]) -> Counter[str]:
+    return Counter(word for transcript in transcripts for word in words(transcript.text))

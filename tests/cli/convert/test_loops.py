@@ -1,0 +1,153 @@
+"""Costs are counted with granite-docling's own tokenizer, and answers are fed a token at a time."""
+
+import io
+import random
+from itertools import chain, count, islice, repeat
+
+import pytest
+from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw
+from tokenizers import Tokenizer
+
+from foveal.cli.convert.ink import Ink
+from foveal.cli.convert.loops import PageLoopDetector
+from support.ocr_server import GRANITE, element, table
+
+OPENING = "Quarterly figures for the northern warehouse, as counted by the night shift in March."
+GOOD = "<doctag>" + element("text", OPENING, (50, 20, 450, 30))
+WORDS = "anchor basket candle dragon engine forest garden harbor island jungle kettle ladder meadow needle".split()  # noqa: SIM905
+PROSE = [" ".join(random.Random(seed).choices(WORDS, k=9)) for seed in range(45)]
+PARAGRAPH = " ".join(PROSE[:20]) + "."
+LINE = "The same line once more"
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.from_file(hf_hub_download(GRANITE, "tokenizer.json"))
+
+
+def box(line):
+    return 50, 40 + 10 * line, 450, 48 + 10 * line
+
+
+def ink(lines):
+    """A page with each line in its `box`."""
+    page = Image.new("L", (1000, 1000), "white")
+    for index, line in enumerate(lines):
+        ImageDraw.Draw(page).text((100, 2 * box(index)[1]), line, font_size=14)
+    page.save(out := io.BytesIO(), "PNG")
+    return Ink(out.getvalue())
+
+
+def feed(tokenizer, detector, text):
+    """The loop, if one is found, and the number of tokens that came after the good text."""
+    ends = [end for _, end in tokenizer.encode(text, add_special_tokens=False).offsets]
+    for start, end in zip([0, *ends], ends, strict=False):
+        if loop := detector.add(text[start:end]):
+            return loop, sum(loop.start < each <= end for each in ends)
+    return None, 0
+
+
+def random_numbers():
+    generator = random.Random(0)
+    return (generator.randrange(1000) for _ in count())
+
+
+LOOPS = {
+    "spaced dots": lambda: chain(["<text><loc_50><loc_40><loc_450><loc_48>1 Introduction"], repeat(" .")),
+    "close dots": lambda: chain(["<otsl><loc_50><loc_40><loc_450><loc_400><fcel>Introduction"], repeat("..")),
+    "uneven dots": lambda: ("." * (1 + number % 3) + " " for number in random_numbers()),
+    "new lines": lambda: repeat(" \n"),
+    "a phrase": lambda: chain(["<text><loc_50><loc_40><loc_450><loc_48>"], repeat("of the ")),
+    "digits": lambda: chain(["<text><loc_50><loc_40><loc_450><loc_48>1."], repeat("000")),
+    "a line in one box": lambda: repeat(element("text", LINE, box(0))),
+    "boxes that creep": lambda: (element("text", LINE, (50, 40 + n, 450, 48 + n)) for n in count()),
+    "boxes that advance": lambda: (element("text", LINE, box(n)) for n in count()),
+    "boxes and numbers": lambda: (element("list_item", f"Step {n} of the plan", box(n)) for n in count()),
+    "a paragraph": lambda: (element("text", PARAGRAPH, box(n)) for n in count()),
+    "counting lines": lambda: (f"{n}. See section {n + 3}\n" for n in count()),
+    "random numbers": lambda: (f"See section {n}\n" for n in random_numbers()),
+    "rows": lambda: chain(["<otsl><loc_50><loc_40><loc_450><loc_400>"], repeat("<fcel>0<fcel>0<fcel>0<nl>")),
+    "counting rows": lambda: (f"<tr><td>{n}</td><td>0.5</td></tr>" for n in count()),
+    "empty cells": lambda: chain(["<otsl><loc_50><loc_40><loc_450><loc_400>"], repeat("<ecel>")),
+    "grounded lines": lambda: (
+        f"<|ref|>text<|/ref|><|det|>[[100, {80 + 20 * n}, 900, {96 + 20 * n}]]<|/det|>\n{LINE}\n\n" for n in count()
+    ),
+    "Chinese": lambda: repeat("这是一个不断重复的句子。"),
+}
+
+
+@pytest.mark.parametrize("layer", ["", "\n".join([OPENING, PARAGRAPH, LINE, *PROSE[20:]])], ids=["scan", "pdf"])
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_costs_under_300_tokens_and_the_text_before_it_is_kept(tokenizer, name, layer):
+    text = GOOD + "".join(islice(LOOPS[name](), 4 if name == "a paragraph" else 400))
+    loop, wasted = feed(tokenizer, PageLoopDetector(layer, ink(PROSE)), text)
+    assert loop
+    assert wasted < 300
+    assert text[: loop.start].startswith(GOOD.rstrip())
+    kept = tokenizer.encode(text[len(GOOD) : loop.start]).ids
+    assert len(kept) < (260 if name == "a paragraph" else 70)
+
+
+ZEROS = [["0", "0", "0.00", "0"]] * 40
+FIGURES = [[f"{number / 10}" for number in islice(random_numbers(), 4 * row, 4 * row + 4)] for row in range(40)]
+STEPS = [f"Step {number} of the plan" for number in range(1, 41)]
+CONTENTS = [f"{number} {line}{' .' * 60} {number * 3}" for number, line in enumerate(PROSE[:20])]
+
+
+def as_lines(lines):
+    return "".join(element("text", line, box(index)) for index, line in enumerate(lines))
+
+
+@pytest.mark.parametrize(
+    ("lines", "answer"),
+    [
+        (list(map(" ".join, ZEROS)), table(*ZEROS)),
+        (list(map(" ".join, ZEROS)), "| 0 | 0 | 0.00 | 0 |\n" * 40),
+        (list(map(" ".join, FIGURES)), table(*FIGURES)),
+        (STEPS, as_lines(STEPS)),
+        (STEPS, "\n".join(STEPS)),
+        ([LINE] * 40, as_lines([LINE] * 40)),
+        ([PARAGRAPH] * 2, as_lines([PARAGRAPH] * 2)),
+        (CONTENTS, as_lines(CONTENTS)),
+    ],
+    ids=["zeros", "Markdown zeros", "figures", "steps", "Markdown steps", "lines", "paragraphs", "contents"],
+)
+def test_what_truly_repeats_survives(tokenizer, lines, answer):
+    assert feed(tokenizer, PageLoopDetector("\n".join([OPENING, *lines]), ink(lines)), GOOD + answer)[0] is None
+    doubt, _ = feed(tokenizer, PageLoopDetector("", ink(lines)), GOOD + answer)
+    assert doubt is None or not doubt.is_certain
+    assert feed(tokenizer, PageLoopDetector("", ink(lines), is_patient=True), GOOD + answer)[0] is None
+
+
+@pytest.mark.parametrize("answer", [table(*FIGURES), as_lines(STEPS), as_lines([LINE] * 40)], ids=range(3))
+def test_a_scan_of_figures_or_of_lines_that_look_alike_needs_no_second_reading(tokenizer, answer):
+    lines = STEPS if "Step" in answer else [LINE] * 40
+    assert feed(tokenizer, PageLoopDetector("", ink(lines)), answer)[0] is None
+
+
+def test_a_table_that_runs_past_its_true_end_is_cut_there(tokenizer):
+    text = GOOD + table(*ZEROS * 5)
+    layer = "\n".join([OPENING, *map(" ".join, ZEROS)])
+    loop, wasted = feed(tokenizer, PageLoopDetector(layer, ink(PROSE)), text)
+    assert text[: loop.start].count("<nl>") == len(ZEROS)
+    assert loop.is_certain
+    assert wasted < 300
+
+
+def test_a_table_that_is_a_picture_in_a_page_of_text_is_not_judged_by_that_text(tokenizer):
+    detector = PageLoopDetector(OPENING, ink(PROSE), is_patient=True)
+    assert feed(tokenizer, detector, GOOD + table(*ZEROS))[0] is None
+
+
+def test_even_a_patient_reading_ends_when_the_page_has_no_room_for_more(tokenizer):
+    loop, wasted = feed(tokenizer, PageLoopDetector("", ink(PROSE[:3]), is_patient=True), table(*ZEROS * 5))
+    assert loop.is_certain
+    assert wasted < 300
+
+
+def test_the_verdict_does_not_depend_on_how_the_stream_is_cut(tokenizer):
+    text = GOOD + "".join(islice(LOOPS["boxes and numbers"](), 40))
+    whole = PageLoopDetector("", ink(PROSE)).add(text)
+    detector = PageLoopDetector("", ink(PROSE))
+    assert next(filter(None, map(detector.add, text))) == whole
