@@ -31,7 +31,7 @@ def test_a_formula_arrives_intact():
     formula = r"a_{i} <b \cdot c> \frac{x_1}{y_2}"
     assert written(element("formula", formula)) == f"$${formula}$$"
     assert "<mfrac>" in written(element("formula", formula), as_html=True)
-    assert written(element("text", r"Let $x_{1} < y_{2}$ hold")) == r"Let $x_{1} < y_{2}$ hold"
+    assert written(element("text", r"Let $x_{1} <y_{2}$ hold")) == r"Let $x_{1} <y_{2}$ hold"
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,7 @@ def test_a_formula_arrives_intact():
     ],
 )
 def test_text_shows_as_it_was_written(text):
-    if "script" not in text:
-        assert shown(written(element("text", text))) == text
+    assert shown(written(element("text", text))) == text
     assert shown(written(table(["Head"], [text]))).split("\n")[-1] == text
     assert html.escape(text, quote=False) in written(element("text", text), as_html=True)
 

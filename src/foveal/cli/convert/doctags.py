@@ -14,7 +14,7 @@ from docling_core.transforms.serializer.markdown import MarkdownDocSerializer, M
 from docling_core.types.doc.document import CodeItem, DoclingDocument, DocTagsDocument, FormulaItem, ListItem
 
 from foveal.cli.convert.markdown import escape
-from foveal.cli.convert.pages import PageBlock, Box
+from foveal.cli.convert.pages import Box, PageBlock
 
 MARGINS = ("page_header", "page_footer")
 

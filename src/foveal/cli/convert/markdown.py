@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
-from foveal.cli.convert.pages import PageBlock, Box
+from foveal.cli.convert.pages import Box, PageBlock
 
 _GRID = 999  # DeepSeek-OCR's coordinates run from 0 to this.
 _GROUNDING = re.compile(r"<\|ref\|>([^<]*)<\|/ref\|>\s*<\|det\|>([^<]*)<\|/det\|>")
@@ -17,7 +17,7 @@ _LABELS = {"sub_title": "section_header", "image": "picture", "figure": "picture
 _WRAPPER = re.compile(r"(`{3,})(?:markdown|md)[ \t]*\n(.*?)(?:\n\1)?", re.DOTALL)
 _FRONT_MATTER = re.compile(r"\A---\nprimary_language:.*?\n---(\n|\Z)", re.DOTALL)  # olmOCR's notes about the page.
 _FORMULA = re.compile(r"\$\$.{1,4000}?\$\$|\$[^$\n]{1,400}\$(?!\d)|\\\(.{1,400}?\\\)|\\\[.{1,4000}?\\\]", re.DOTALL)
-_INLINE_MATH = re.compile(r"(\$(?:(?!<[A-Za-z/!?]|\]\()[^$\n]){1,400}\$(?!\d))")
+_INLINE_MATH = re.compile(r"(\$(?!\s)[^$\n]{1,400}(?<!\s)\$(?!\d))")  # Pandoc's rule, which leaves prices out.
 _ALWAYS_MARKUP = re.compile(r"<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<=\])\(|\\(?=[!-/:-@\[-`{-~])")
 _PAIRED_MARKUP = (re.compile(r"(?<![^\W_])_|_(?![^\W_])"), re.compile(r"(?<=\S)\*|\*(?=\S)"), re.compile("`"))
 _LINE_MARKUP = re.compile(r"^( *)(#(?=#{0,5}(?: |$))|>|~(?=~~)|[-=](?=[-= ]*$)|\[(?=[^\]\n]+\]:))", re.MULTILINE)

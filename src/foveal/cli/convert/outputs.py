@@ -12,7 +12,7 @@ from pathlib import Path
 
 from foveal.cli.convert import markdown
 from foveal.cli.convert.documents import Document
-from foveal.cli.convert.pages import PageBlock, Page
+from foveal.cli.convert.pages import Page, PageBlock
 from foveal.cli.convert.recipes import Markup
 from foveal.cli.terminal import escape_controls
 
