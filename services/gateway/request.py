@@ -96,6 +96,7 @@ class ItemDetails:
     size: Size
     layout: Layout
     tiles: TileSources
+    page: int = 0  # Counted from 1, if the item is a page of a PDF.
 
 
 @dataclass(frozen=True, slots=True)

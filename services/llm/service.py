@@ -1,12 +1,13 @@
 """The LLM's gRPC servicer, and its client of the encoder."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from foveal.checkpoint import Checkpoint
+from foveal.errors import FileNeeded
 from foveal.records import EncodeRequest, EncodeResponse, GenerateRequest
 from foveal.rpc import uploads, wire
 from foveal.rpc.buffers import BufferReader, Buffers
@@ -35,7 +36,24 @@ class LlmServicer:
 async def encode(
     encoders: ReplicaPool, buffers: Buffers, request: EncodeRequest
 ) -> AsyncGenerator[EncodeResponse, None]:
-    """Stream an item's embeddings. If an encoder is lost, another replica continues from where it stopped."""
+    """Stream an item's embeddings. Encoders keep the PDFs that they have seen, so a page first goes with no file."""
+    if request.media.page:
+        bare = replace(request, media=request.media.without_payload())
+        with suppress(FileNeeded):
+            async with aclosing(_stream(encoders, buffers, bare)) as responses:
+                async for response in responses:
+                    request = replace(request, start=request.start + response.embeddings.shape[0])
+                    yield response
+            return
+    async with aclosing(_stream(encoders, buffers, request)) as responses:
+        async for response in responses:
+            yield response
+
+
+async def _stream(
+    encoders: ReplicaPool, buffers: Buffers, request: EncodeRequest
+) -> AsyncGenerator[EncodeResponse, None]:
+    """If an encoder is lost, another replica continues from where it stopped."""
     request, payloads = uploads.detach(request)
     start = request.start
     reader: BufferReader

@@ -24,6 +24,7 @@ from foveal.records import (
     GenerateResponse,
     Header,
     Media,
+    PdfPage,
     RenderRequest,
     RenderResponse,
 )
@@ -54,6 +55,9 @@ class LocalServices:
 
     async def probe(self, media: Media, cache_scope: bytes, client: bytes) -> Header:
         return await self.encoder.probe(media, cache_scope, client)
+
+    async def read_pdf(self, media: Media, cache_scope: bytes, client: bytes) -> tuple[PdfPage, ...]:
+        return await self.encoder.read_pdf(media, cache_scope, client)
 
     async def expand(self, request: ExpandRequest) -> Expansion:
         return await self.encoder.expand(request)

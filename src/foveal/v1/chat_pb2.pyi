@@ -86,20 +86,22 @@ class CallPiece(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class ItemDetails(_message.Message):
-    __slots__ = ("origin", "modality", "tokens", "size", "layout", "tiles")
+    __slots__ = ("origin", "modality", "tokens", "size", "layout", "tiles", "page")
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     MODALITY_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
     origin: str
     modality: _media_pb2.Modality
     tokens: int
     size: _media_pb2.Size
     layout: _media_pb2.Layout
     tiles: _media_pb2.TileSources
-    def __init__(self, origin: _Optional[str] = ..., modality: _Optional[_Union[_media_pb2.Modality, str]] = ..., tokens: _Optional[int] = ..., size: _Optional[_Union[_media_pb2.Size, _Mapping]] = ..., layout: _Optional[_Union[_media_pb2.Layout, _Mapping]] = ..., tiles: _Optional[_Union[_media_pb2.TileSources, _Mapping]] = ...) -> None: ...
+    page: int
+    def __init__(self, origin: _Optional[str] = ..., modality: _Optional[_Union[_media_pb2.Modality, str]] = ..., tokens: _Optional[int] = ..., size: _Optional[_Union[_media_pb2.Size, _Mapping]] = ..., layout: _Optional[_Union[_media_pb2.Layout, _Mapping]] = ..., tiles: _Optional[_Union[_media_pb2.TileSources, _Mapping]] = ..., page: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")

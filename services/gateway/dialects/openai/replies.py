@@ -194,7 +194,7 @@ def logprobs_json(delta: Delta) -> list[Json]:
 
 def item_json(item: ItemDetails) -> Json:
     head = {"origin": item.origin, "modality": item.modality.word, "tokens": item.tokens}
-    return head | asdict(item.size) | asdict(item.layout)
+    return head | ({"page": item.page} if item.page else {}) | asdict(item.size) | asdict(item.layout)
 
 
 def _token(each: Logprob) -> str:
