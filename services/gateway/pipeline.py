@@ -87,7 +87,8 @@ class Prepared:
             item = self.generate.media[span.media_index]
             item_tiles = sources.get(span.media_index) or TileSources(span.media_index)
             size = Size(item.header.width, item.header.height)
-            details.append(ItemDetails(item.origin, item.modality, span.plan.tokens, size, layout, item_tiles))
+            tokens = span.plan.tokens
+            details.append(ItemDetails(item.origin, item.modality, tokens, size, layout, item_tiles, item.page))
         return tuple(details)
 
 

@@ -1,5 +1,6 @@
 """PDFs in requests, through every wire format and `foveal.LLM`."""
 
+import asyncio
 import base64
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -177,20 +178,26 @@ def test_the_text_layer_is_the_prediction_unless_the_client_gives_one(stack, mon
     assert predictions == ["One\nTwo\nThree", "Mine"]
 
 
-@pytest.mark.parametrize("forgets", [False, True])
-def test_the_llm_sends_a_pdf_only_to_an_encoder_that_lacks_it(stack, expected, monkeypatch, forgets):
+@pytest.mark.parametrize(
+    ("forgotten", "deliveries"),
+    [(0, [0]), (1, [0, 0]), (99, [0, 0, 1, 2])],
+    ids=["kept", "a new encoder", "no room"],
+)
+def test_a_pdf_goes_to_an_encoder_only_when_that_lacks_it(stack, expected, monkeypatch, forgotten, deliveries):
+    """The encoder fails to keep the first `forgotten` copies. A delivery is a page's number, or 0 for a probe."""
     with_file = Documents.with_file
     sent = []
 
     async def noting(self, media, cache_scope, client):
-        if media.page and media.file:
+        if media.file:
             sent.append(media.page)
-        return await with_file(self, media, b"elsewhere" if forgets and not media.page else cache_scope, client)
+            await asyncio.sleep(0.3)  # A large file takes this long, and the other pages' calls arrive meanwhile.
+        return await with_file(self, media, b"lost" if media.file and len(sent) <= forgotten else cache_scope, client)
 
     monkeypatch.setattr(Documents, "with_file", noting)
-    reply = stack.chat(asking(file_part(FILE)), extra_body={"cache_salt": f"forgets {forgets}"})
+    reply = stack.chat(asking(file_part(FILE)), extra_body={"cache_salt": f"forgotten {forgotten}"})
     assert reply.choices[0].message.content == expected[0]
-    assert bool(sent) == forgets
+    assert sorted(sent) == deliveries
 
 
 @pytest.mark.parametrize(
