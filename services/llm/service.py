@@ -1,20 +1,20 @@
 """The LLM's gRPC servicer, and its client of the encoder."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from foveal.checkpoint import Checkpoint
-from foveal.errors import FileNeeded
 from foveal.records import EncodeRequest, EncodeResponse, GenerateRequest
 from foveal.rpc import uploads, wire
 from foveal.rpc.buffers import BufferReader, Buffers
-from foveal.rpc.pool import ReplicaPool
+from foveal.rpc.pool import Choose, ReplicaPool
 from foveal.rpc.routing import by_hash
 from foveal.rpc.server import GrpcServer
 from foveal.services.llm.async_engine import AsyncEngine
+from foveal.services.llm.pdf_pages import encode_page
 from foveal.settings import Settings
 from foveal.telemetry.counters import engine_metrics
 from foveal.v1 import encoder_pb2, llm_pb2, llm_pb2_grpc, upload_pb2_grpc
@@ -33,25 +33,16 @@ class LlmServicer:
                     await write(wire.to_message(response, llm_pb2.GenerateResponse))
 
 
-async def encode(
-    encoders: ReplicaPool, buffers: Buffers, request: EncodeRequest
-) -> AsyncGenerator[EncodeResponse, None]:
-    """Stream an item's embeddings. Encoders keep the PDFs that they have seen, so a page first goes with no file."""
+def encode(encoders: ReplicaPool, buffers: Buffers, request: EncodeRequest) -> AsyncGenerator[EncodeResponse, None]:
+    """Stream an item's embeddings."""
+    stream = partial(_stream, encoders, buffers)
     if request.media.page:
-        bare = replace(request, media=request.media.without_payload())
-        with suppress(FileNeeded):
-            async with aclosing(_stream(encoders, buffers, bare)) as responses:
-                async for response in responses:
-                    request = replace(request, start=request.start + response.embeddings.shape[0])
-                    yield response
-            return
-    async with aclosing(_stream(encoders, buffers, request)) as responses:
-        async for response in responses:
-            yield response
+        return encode_page(encoders, stream, request)
+    return stream(request, partial(by_hash, request.media.content_hash))
 
 
 async def _stream(
-    encoders: ReplicaPool, buffers: Buffers, request: EncodeRequest
+    encoders: ReplicaPool, buffers: Buffers, request: EncodeRequest, choose: Choose
 ) -> AsyncGenerator[EncodeResponse, None]:
     """If an encoder is lost, another replica continues from where it stopped."""
     request, payloads = uploads.detach(request)
@@ -63,7 +54,7 @@ async def _stream(
         reader = buffers.lend()
         return wire.to_message(replace(request, start=start, buffer=reader.buffer), encoder_pb2.EncodeRequest)
 
-    async with aclosing(encoders.stream(remainder, partial(by_hash, request.media.content_hash), payloads)) as stream:
+    async with aclosing(encoders.stream(remainder, choose, payloads)) as stream:
         async for message in stream:
             response = reader.take(wire.to_record(message, EncodeResponse))
             start += response.embeddings.shape[0]
