@@ -93,7 +93,7 @@ def _run_sampler(decoder: Decoder, rows: int) -> None:
     # Each kind of truncation has its own operations, and PyTorch picks its sort for top-k by the size of k.
     truncated = [Sampling(top_p=0.9, top_k=top_k) for top_k in (0, 50, 1000, decoder.vocabulary - 1)]
     for sequence in (*map(_sequence, (every_option, large_bias, *truncated)), with_grammar, plain):
-        PendingSample(logits, [(sequence, (0,))] * rows)
+        PendingSample(logits, [(sequence, () if sequence.matcher else (0,))] * rows)
     for other in (Sampling(temperature=0), truncated[0], every_option):  # Rows of several kinds are drawn apart.
         PendingSample(logits, [(_sequence(other if row % 2 else Sampling()), ()) for row in range(rows)])
     next_inputs(array("q", [0, *[~0] * rows]), token_ids, decoder.kernels.device)
