@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.chart import draw
 from benchmarks.client import Failed
+from benchmarks.documents import ROWS
 from benchmarks.entrants import NAMES, Setup, default_peers
 from benchmarks.race import RESTART, race
 from benchmarks.random_models import MODELS
@@ -41,6 +42,12 @@ def _quality(setup: Setup, work: Work | None, results: Results) -> list[Verdict]
     return quality.verdicts(quality.measure(setup.model, quality.KINDS, quality.prompts_of(), setup.peers, setup.out))
 
 
+def _documents(setup: Setup, work: Work | None, results: Results) -> list[Verdict]:
+    from benchmarks.documents.part import documents  # No other part needs its PDF libraries.
+
+    return documents(setup)
+
+
 # Each part of the benchmark starts the servers that it needs, adds its raw figures to the results, and judges them.
 PARTS: dict[str, Callable[[Setup, Work | None, Results], list[Verdict]]] = {
     "race": race,
@@ -49,6 +56,7 @@ PARTS: dict[str, Callable[[Setup, Work | None, Results], list[Verdict]]] = {
     "speculation": speculation,
     "quality": _quality,
     "video": _video,
+    "documents": _documents,
 }
 
 
@@ -71,6 +79,15 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--limit", type=values.within(float, 1), default=60, help="seconds a request (default: 60)")
     parser.add_argument("--peers", type=Path, default=peers, help="the peers' folder (default: %(default)s)")
     parser.add_argument("--out", type=Path, default="build/bench", help="the results' folder (default: %(default)s)")
+    add_list("--rows", ROWS)
+    for flag, least, default, summary in (
+        ("--pages", 1, 20, "pages that each converter reads"),
+        ("--memory-pages", 10, 500, "pages whose memory is compared with that of a tenth as many"),
+        ("--page-limit", 1, 240, "a converter's seconds a page"),
+    ):
+        parser.add_argument(
+            flag, type=values.within(int, least), default=default, help=f"{summary} (default: {default})"
+        )
     return parser.parse_known_args()
 
 

@@ -26,6 +26,8 @@ class Reply:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # Of the prompt's.
     tokens: int = 0
+    accepted_tokens: int = 0  # Of those, the ones that a prediction gave.
+    token_ids: list[int] = field(default_factory=list)  # Only with `return_token_ids`.
 
     @property
     def first_token(self) -> float:
@@ -40,8 +42,15 @@ class Client:
     endless: dict[str, Any]  # The request fields that make this server ignore EOS.
     replies: list[Reply] = field(default_factory=list)  # Each one that was finished.
 
-    async def ask(self, *parts: Part, tokens: int, endless: bool = True, reply: Reply | None = None) -> Reply:
-        """One greedy answer. Pass `reply` to watch it arrive."""
+    async def ask(
+        self,
+        *parts: Part,
+        tokens: int,
+        endless: bool = True,
+        reply: Reply | None = None,
+        fields: dict[str, Any] | None = None,
+    ) -> Reply:
+        """One greedy answer. Pass `reply` to watch it arrive, and `fields` to add to the request."""
         reply = reply or Reply()
         content = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image_url", "image_url": part}
@@ -55,6 +64,7 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
             **(self.endless if endless else {}),
+            **(fields or {}),
         }
         try:
             async with asyncio.timeout(self.limit):
@@ -83,7 +93,10 @@ class Client:
                 if usage := event.get("usage"):
                     reply.prompt_tokens, reply.tokens = usage["prompt_tokens"], usage["completion_tokens"]
                     reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+                    details = usage.get("completion_tokens_details") or {}
+                    reply.accepted_tokens = details.get("accepted_prediction_tokens") or 0
                 for choice in event.get("choices") or ():
+                    reply.token_ids += choice.get("token_ids") or ()
                     if piece := choice["delta"].get("content"):
                         reply.arrivals.append(time.perf_counter())
                         reply.text += piece

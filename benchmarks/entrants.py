@@ -27,7 +27,7 @@ GGUF_TYPES = {"llama-q8": "q8_0", "llama-q4": "q4_k_m"}
 CONTEXT, STREAMS = 8192, 16
 _LONG_SLOT = 4608  # Just large enough for the long prompt and its answer.
 _LLAMA_CACHE_BYTES = 5 * 2**30
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _NO_RESTART: dict[str, str | None] = {"restart": None}
 
 
@@ -59,6 +59,11 @@ class Setup:
     entrants: Sequence[str] = ()
     workloads: Sequence[str] = ()
     token_bytes: int = 0  # One token's keys and values in 16 bits, if they are known.
+    # For the `documents` part.
+    rows: Sequence[str] = ()
+    pages: int = 20
+    memory_pages: int = 500
+    page_limit: float = 240  # A converter's time limit, in seconds for each page.
 
     def entrant(self, key: str) -> Entrant:
         return {
@@ -103,8 +108,8 @@ class Setup:
         return Entrant(key, command, note, flags_for={name: text.split() for name, text in more.items()})
 
     def _vllm(self) -> Entrant:
-        flags = f"--dtype {_dtype()} --max-model-len {CONTEXT} --max-num-seqs {STREAMS} --enable-prefix-caching"
-        environment = _OFFLINE | {
+        flags = f"--dtype {fastest_dtype()} --max-model-len {CONTEXT} --max-num-seqs {STREAMS} --enable-prefix-caching"
+        environment = OFFLINE | {
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, _cores())),
             "VLLM_NO_USAGE_STATS": "1",
@@ -115,19 +120,19 @@ class Setup:
         return Entrant("vllm", command, f"{flags}; vllm-cpu, a third party's build", environment, instead=_NO_RESTART)
 
     def _transformers(self) -> Entrant:
-        flags = f"--dtype {_dtype()} --device cpu"
+        flags = f"--dtype {fastest_dtype()} --device cpu"
         program = self.peers / "transformers/bin/transformers"
         # This server has no `ignore_eos`, so set EOS to a token that the model never generates.
         endless = {"generation_config": json.dumps({"eos_token_id": 0, "do_sample": False})}
         note = f"{flags}; one round only, since it takes minutes"
         command: list[str | Path] = [program, "serve", self.folder, *flags.split()]
-        return Entrant("transformers", command, note, _OFFLINE, endless, 1, instead=_NO_RESTART)
+        return Entrant("transformers", command, note, OFFLINE, endless, 1, instead=_NO_RESTART)
 
     def _openvino(self, key: str, kind: str) -> Entrant:
         program, script = self.peers / "openvino/bin/python", Path(__file__).with_name("openvino_server.py")
         command: list[str | Path] = [program, "-P", script, self.openvino_folder(kind), "--threads", str(len(_cores()))]
         # PyTorch's idle threads would spin on OpenVINO's cores. Its telemetry is off where CI is set.
-        environment = _OFFLINE | {"OMP_NUM_THREADS": "1", "CI": "true"}
+        environment = OFFLINE | {"OMP_NUM_THREADS": "1", "CI": "true"}
         # The wrapper has no cache and no scheduler, so the other workloads would time it and not OpenVINO.
         instead = _NO_RESTART | {"photo": "image", "screenshot": None, "pause": None}
         note = f"{kind} weights, optimum-intel behind openvino_server.py"
@@ -165,7 +170,7 @@ def has_bfloat16() -> bool:
     return bool({"avx512_bf16", "bf16"} & {*cpu_fact("flags").split(), *cpu_fact("Features").split()})
 
 
-def _dtype() -> str:
+def fastest_dtype() -> str:
     return "bfloat16" if has_bfloat16() else "float32"
 
 

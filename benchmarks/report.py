@@ -52,19 +52,23 @@ def report(setup: Setup, work: Work | None, results: Results, verdicts: list[Ver
     sections = [f"{heading(setup)}. Rounds: {setup.rounds}. A cell holds the median, and then the range."]
     if keys := entered(results):
         rows = [[f"{row.label} ({row.unit})", *(cell(results, k, row.figure) for k in keys)] for row in ROWS + _FACTS]
-        sections.append(_table(["", *(NAMES[key] for key in keys)], [row for row in rows if any(row[1:])]))
+        sections.append(table(["", *(NAMES[key] for key in keys)], [row for row in rows if any(row[1:])]))
         sections.append("\n".join(f"- {NAMES[key]}: {setup.entrant(key).note}" for key in keys))
     if work and results.of("limits", "gemm"):
         sections += _limits(results, work)
+    return "\n\n".join([*sections, verdict_table(verdicts)]) + "\n"
+
+
+def verdict_table(verdicts: list[Verdict]) -> str:
     words = {True: "met", False: "**missed**", None: "not judged"}
     rows = [[verdict.subject, verdict.target, verdict.measured, words[verdict.met]] for verdict in verdicts]
-    return "\n\n".join([*sections, _table(["", "Target", "Measured", "Result"], rows)]) + "\n"
+    return table(["", "Target", "Measured", "Result"], rows)
 
 
 def _limits(results: Results, work: Work) -> list[str]:
     """The machine's limits, and how near each entrant comes to them."""
     labels = {"gemm": "GEMM (GFLOP/s)", "int8_gemm": "8-bit GEMM (GOP/s)", "memory": "Memory read (GB/s)"}
-    limits = _table(["Limit", "Measured"], [[label, cell(results, "limits", name)] for name, label in labels.items()])
+    limits = table(["Limit", "Measured"], [[label, cell(results, "limits", name)] for name, label in labels.items()])
     tiles = f"{work.tiles} tiles" if work.tiles > 1 else "1 tile"
     image = f"A new image is {tiles} of {work.tower.tile_flops / 1e9:.0f} GFLOP, and prefill."
     rows = []
@@ -77,9 +81,9 @@ def _limits(results: Results, work: Work) -> list[str]:
         new_image, stream = (f"{reached[name]:.0%}" if name in reached else "" for name in ("new_image", "one_stream"))
         rows.append([NAMES[key], number(floor) if floor else "", new_image, number(size / 1e6) if size else "", stream])
     head = ["", "FLOP floor (s)", "Share of the GEMM limit", "A step's weights (MB)", "Share of the memory limit"]
-    return [limits, image, _table(head, rows)]
+    return [limits, image, table(head, rows)]
 
 
-def _table(head: list[str], rows: list[list[str]]) -> str:
+def table(head: list[str], rows: list[list[str]]) -> str:
     lines = ["| " + " | ".join(text.replace("|", "/") for text in row) + " |" for row in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])

@@ -30,9 +30,12 @@ class Server:
         self.ready_seconds = 0.0
         self._root, self._seen = process, {process}
 
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
     def run(self, workload: Callable[[Client], Coroutine[Any, Any, T]]) -> T:
         """Resume the server for one workload."""
-        self._signal(signal.SIGCONT)
+        self.resume()
         try:
             # This waits out what an abandoned request left running, and pages the weights back in.
             uvloop.run(self.client.ask("Say hello.", tokens=4))
@@ -70,7 +73,7 @@ class Server:
 
     def time_first_token(self) -> float:
         """The seconds of its first request, which pays for any weights that it has only mapped."""
-        self._signal(signal.SIGCONT)
+        self.resume()
         return uvloop.run(self.client.ask("Say hello.", tokens=4)).first_token
 
     def wait_until_ready(self) -> None:
@@ -84,7 +87,7 @@ class Server:
 
     def stop(self) -> None:
         try:
-            self._signal(signal.SIGCONT)
+            self.resume()
             self._signal(signal.SIGTERM)
             self._root.wait(_STOP_SECONDS)
         except psutil.TimeoutExpired:
