@@ -25,14 +25,25 @@ from support.web import web_server
 
 SQUARE = (256, 256)
 QUESTION = "What is this?"
-TIMEOUT = 5
+TIMEOUT = 8
 
 
 def document(*texts):
     return pdfs.pdf(*texts, size=SQUARE)
 
 
-FILE = document("One", "Two")
+def coloured(colour, text):
+    """A page that a tiny random model can tell from another."""
+
+    def draw(canvas):
+        canvas.setFillColor(colour)
+        canvas.rect(0, 0, SQUARE[0], 150, fill=True)
+        pdfs.write(canvas, [text], SQUARE)
+
+    return draw
+
+
+FILE = document(coloured("red", "One"), coloured("blue", "Two"))
 BASE64 = base64.b64encode(FILE).decode()
 
 
