@@ -38,7 +38,7 @@ def test_a_question_about_two_images_gets_the_apis_answer(foveal, tiny_stack, tm
 
 
 def test_a_refusal_is_the_servers_own_line(foveal, tiny_stack):
-    done = foveal("chat", "--url", tiny_stack.root, "--max-tokens", 10**6, "Hello")
+    done = foveal("chat", "--url", tiny_stack.root, "--max-tokens", 8191, "Hello")
     assert "8192" in done.failure
     assert (done.out, done.failure.count("\n")) == ("", 0)
 
