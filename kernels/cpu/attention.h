@@ -226,8 +226,8 @@ struct Attention {
         Product<Weight> score{scores[0], CHUNK, queries + top * dim, dim, head_dim, head_dim, false};
         // The first tile of rows reads the keys from main memory, so it prefetches the matching values as it goes.
         score.to_twin = values - keys;
-        if (top == 0) multiply_blocks<Fetch::TWINS>(score, height, ceil_div(width, BLOCK), key_strip);
-        else multiply_blocks<Fetch::NOTHING>(score, height, ceil_div(width, BLOCK), key_strip);
+        if (top == 0) multiply<Fetch::TWINS>(score, height, ceil_div(width, BLOCK), key_strip);
+        else multiply<Fetch::NOTHING>(score, height, ceil_div(width, BLOCK), key_strip);
         if constexpr (IS_INT8<Stored>)
           scale_columns(scores, height, width, [&](Int b) { return cache.key_scales(task.head, blocks[b]); });
         for (Int r = 0; r < height; r++) {
@@ -240,20 +240,9 @@ struct Attention {
           scale_columns(weights, height, width, [&](Int b) { return cache.value_scales(task.head, blocks[b]); });
         Int depth = round_up(width, 1 + IS_BF16<Weight>);
         Product<Weight> mix{sums + top * dim, dim, weights[0], CHUNK, depth, BLOCK, true};
-        multiply_blocks<FETCH_VALUES>(mix, height, dim / STRIP, value_strip);
+        multiply<FETCH_VALUES>(mix, height, dim / STRIP, value_strip);
       }
     }
-  }
-
-  template <Fetch FETCH, class Locate>
-  static INLINE void multiply_blocks(const Product<Weight>& product, Int rows, Int strips, Locate locate) {
-    // Without AVX-512, three rows of two strips leave too few registers for the widened codes.
-    if constexpr (IS_INT8<Stored> && LANES < 16)
-      if (rows == 3) {
-        for (Int s = 0; s < strips; s++) multiply_tile<3, 1, FETCH>(product, s, locate);
-        return;
-      }
-    multiply<FETCH>(product, rows, strips, locate);
   }
 
   // Multiply each column by its token's scale. Columns past `width` may get a stale NaN, and are never used.

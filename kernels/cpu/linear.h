@@ -69,10 +69,13 @@ struct Linear {
       auto locate = [slice = weight + left * inputs + k * STRIP, size = STRIP * inputs](Int strip, Int) {
         return slice + strip * size;
       };
-      for (Int r = 0; r < height; r += TILE_ROWS) {
+      for (Int r = 0, tile; r < height; r += tile) {
+        // The last two tiles share their rows evenly, because a tile of one or two rows is slow for its size.
+        Int rest = height - r;
+        tile = rest <= TILE_ROWS ? rest : std::min<Int>(TILE_ROWS, ceil_div(rest, 2));
         const A* rows = x + (top + r) * x_stride + k;
         Product<A> product{sums[r], PANEL_COLUMNS, rows, x_stride, depth, depth, k > 0, ahead, step};
-        multiply<Fetch::AHEAD>(product, height - r, strips, locate);
+        multiply<Fetch::AHEAD>(product, tile, strips, locate);
         ahead += strips * depth * STRIP * sizeof(W) / LINE_BYTES * step;
       }
     }

@@ -124,7 +124,9 @@ template <Fetch FETCH = Fetch::NOTHING, int ROWS = TILE_ROWS, class A, class Loc
 INLINE void multiply(const Product<A>& p, Int rows, Int strips, Locate locate) {
   if constexpr (ROWS > 1)
     if (rows < ROWS) return multiply<FETCH, ROWS - 1>(p, rows, strips, locate);
-  constexpr int FIT = ACCUMULATORS / (ROWS * STRIP_VECS), WIDE = FIT >= 4 ? 4 : FIT >= 2 ? 2 : 1;
+  // Without AVX-512, three rows of two strips leave too few registers for elements that must be widened.
+  constexpr bool SPILLS = ROWS == 3 && LANES < 16 && !std::is_same_v<decltype(locate(0, 0)), const float*>;
+  constexpr int FIT = SPILLS ? 1 : ACCUMULATORS / (ROWS * STRIP_VECS), WIDE = FIT >= 4 ? 4 : FIT >= 2 ? 2 : 1;
   Int s = 0;
   for (; s + WIDE <= strips; s += WIDE) multiply_tile<ROWS, WIDE, FETCH>(p, s, locate);
   for (; WIDE > 2 && s + 2 <= strips; s += 2) multiply_tile<ROWS, 2, FETCH>(p, s, locate);

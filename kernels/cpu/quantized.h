@@ -22,23 +22,6 @@ struct Float8 {
 };
 constexpr float FLOAT8_FACTOR = 256;
 
-// LANES bytes, each widened to a lane.
-template <class Byte>
-INLINE Ints load_bytes(const Byte* from) {
-  constexpr bool SIGNED = std::is_signed_v<Byte>;
-#if defined(__AVX512F__)
-  __m128i bytes = read<__m128i>(from);
-  return Ints(SIGNED ? _mm512_maskz_cvtepi8_epi32(-1, bytes) : _mm512_maskz_cvtepu8_epi32(-1, bytes));
-#elif defined(__AVX2__)
-  __m128i bytes = _mm_loadl_epi64((const __m128i*)from);
-  return Ints(SIGNED ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
-#else
-  Ints lanes;
-  for (int i = 0; i < LANES; i++) lanes[i] = SIGNED ? int8_t(from[i]) : uint8_t(from[i]);
-  return lanes;
-#endif
-}
-
 INLINE Vec load(const Float8* from) {
   Halves halves;
 #if defined(__AVX512F__)
@@ -68,7 +51,7 @@ struct Field {
     const void* at = slice + offset;
     switch (type) {
       case ABSENT: return use([](Int) { return splat(1); });
-      case INT8: return use([at](Int i) { return __builtin_convertvector(load_bytes((const int8_t*)at + i), Vec); });
+      case INT8: return use([at](Int i) { return load((const int8_t*)at + i); });
       case UINT8: return use([at](Int i) { return __builtin_convertvector(load_bytes((const uint8_t*)at + i), Vec); });
       case FLOAT8: return use([at](Int i) { return load((const Float8*)at + i) * FLOAT8_FACTOR; });
       case FLOAT16: return use([at](Int i) { return load((const F16*)at + i); });

@@ -71,16 +71,23 @@ INLINE Vec load(const F16* from) {
 #endif
 }
 
-INLINE Vec load(const int8_t* from) {
+// LANES bytes, each widened to a lane.
+template <class Byte>
+INLINE Ints load_bytes(const Byte* from) {
+  constexpr bool SIGNED = std::is_signed_v<Byte>;
 #if defined(__AVX512F__)
-  Ints codes = Ints(_mm512_maskz_cvtepi8_epi32(-1, read<__m128i>(from)));
+  __m128i bytes = read<__m128i>(from);
+  return Ints(SIGNED ? _mm512_maskz_cvtepi8_epi32(-1, bytes) : _mm512_maskz_cvtepu8_epi32(-1, bytes));
 #elif defined(__AVX2__)
-  Ints codes = Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+  __m128i bytes = _mm_loadl_epi64((const __m128i*)from);
+  return Ints(SIGNED ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #else
-  Ints codes = {from[0], from[1], from[2], from[3]};
+  Ints lanes;
+  for (int i = 0; i < LANES; i++) lanes[i] = SIGNED ? int8_t(from[i]) : uint8_t(from[i]);
+  return lanes;
 #endif
-  return __builtin_convertvector(codes, Vec);
 }
+INLINE Vec load(const int8_t* from) { return __builtin_convertvector(load_bytes(from), Vec); }
 
 INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 INLINE void store(BF16* to, Vec x) {
