@@ -8,7 +8,7 @@ import ssl
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
@@ -20,7 +20,7 @@ from foveal.families import Family
 from foveal.launcher.children import POLL_SECONDS, STOP_SECONDS, Child
 from foveal.launcher.placement import place
 from foveal.launcher.supervisor import Supervisor
-from foveal.resources.ports import address, free_ports, listen
+from foveal.resources.ports import address, free_ports, listen, reserve_port
 from foveal.settings import Settings
 from foveal.settings.declarations import HTTP_PORT, LISTENER, SIBLINGS
 
@@ -41,9 +41,9 @@ def launch(settings: Settings) -> None:
         free_ports((settings.host, settings.port or 0), (settings.host, settings.grpc_port or 0))  # Before a download.
         log.info("Finding %s", settings.model)
         checkpoint = _find(settings)
-        with tempfile.TemporaryFile() as cores, listen(settings.host, settings.port or 0) as http:
+        with tempfile.TemporaryFile() as cores, listen(settings.host, settings.port or 0) as http, ExitStack() as held:
             shared = _resolved(settings, checkpoint)
-            children = _children(replace(shared, port=http.getsockname()[1]), cores.fileno(), http)
+            children = _children(replace(shared, port=http.getsockname()[1]), cores.fileno(), http, held)
             try:
                 _supervise(children)
             except _Signalled as signalled:
@@ -87,10 +87,11 @@ def _is_on_disk(settings: Settings) -> bool:
     return False
 
 
-def _children(settings: Settings, cores: int, http: socket.socket) -> list[Child]:
+def _children(settings: Settings, cores: int, http: socket.socket, held: ExitStack) -> list[Child]:
     """Assign ports and devices to all the services, without starting them. The gateway comes last."""
     placed = [("renderer", settings), *place(settings)]
-    grpc_port, *free = free_ports((settings.host, settings.grpc_port or 0), *[(_LOOPBACK, 0)] * 2 * len(placed))
+    grpc_port = settings.grpc_port or reserve_port(settings.host, held)
+    free = [reserve_port(_LOOPBACK, held) for _ in range(2 * len(placed))]
     inner = [
         (role, replace(own, host=_LOOPBACK, port=free.pop(), metrics_port=free.pop(), shutdown_delay=0))
         for role, own in placed
