@@ -214,7 +214,7 @@ class AsyncEngine:
         if not sequences or (streams := len(scheduler.running)) > limits.draft_streams:
             return
         most = min(-(-limits.draft_tokens // len(sequences)), LONGEST_DRAFT)
-        least = streams / (streams + limits.step_overhead)  # No step drafts a token that is less likely.
+        least = streams / (streams + limits.step_overhead)  # A token that is less likely is seldom worth a row.
         proposed = {}
         for sequence in sequences:
             if isinstance(sequence.matcher, Matcher) and sequence.matcher.rest <= 0:

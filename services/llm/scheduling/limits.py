@@ -25,6 +25,8 @@ class SchedulerLimits:
     windows: tuple[int, ...] = (0,)  # The sliding window of each group of layers with a block table. 0 is none.
     scales: tuple[int, ...] = ()  # If set, each group's blocks hold this multiple of the usual number of tokens.
     state_slots: int = 0  # If set, the model has recurrent layers, whose state has a pool of so many slots.
+    late_row_cost: float = 1  # Past `step_overhead` rows, reading the weights hides none of a row's arithmetic.
+    sampled_rows: int = 0  # If set, the most rows of logits that a step has memory for.
     ngram_drafts: bool = False  # --speculative ngram
     draft_slowdown: float = 1  # How much longer a step takes with any draft, which rules out overlap and CUDA graphs.
     draft_streams: int = 0  # With more streams than this, drafts gain less than proposing them costs.

@@ -314,7 +314,8 @@ class Scheduler:
             return ()
         rows = len(streams) + sum(chunk.end - chunk.start for chunk in prompts)
         budget = min(limits.draft_tokens, limits.step_tokens - rows)
-        drafts = choose_drafts([*offers.values()], rows, limits.step_overhead, budget, limits.draft_slowdown)
+        reads = limits.read_cost(sum(sequence.computed for sequence in streams))
+        drafts = choose_drafts([*offers.values()], rows, limits.step_overhead, budget, reads, limits.draft_slowdown)
         return zip(offers, drafts, strict=True)
 
     def proposer_of(self, sequence: Sequence) -> Guesses | None:

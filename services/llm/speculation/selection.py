@@ -36,12 +36,19 @@ def likely_guesses(proposer: Guesses, most: int, least: float) -> list[tuple[int
 
 
 def choose_drafts(
-    proposers: Sequence[tuple[Guesses, int]], rows: int, overhead: int, budget: int, slowdown: float = 1
+    proposers: Sequence[tuple[Guesses, int]],
+    rows: int,
+    overhead: int,
+    budget: int,
+    reads: float = 0,
+    late_row_cost: float = 1,
+    slowdown: float = 1,
 ) -> list[list[int]]:
     """A draft for each (proposer, longest draft) pair, with at most `budget` tokens in all.
 
-    A step of `rows` tokens costs `rows + overhead`. Draft tokens join it, likeliest first, for as long as they raise
-    its expected tokens per unit of cost. So a busy step takes only the surest.
+    A step costs `overhead` for the weights and `reads` for the KV cache. Its first `overhead` rows cost 1 each, and the
+    others `late_row_cost`. Draft tokens join its `rows`, likeliest first, for as long as they raise its expected tokens
+    per unit of cost. So a busy step takes only the surest.
 
     If any draft at all makes the step `slowdown` times as long, there are none unless the rows' geometric mean speed
     rises. A few streams that would gain much then cannot slow all the others.
@@ -51,8 +58,12 @@ def choose_drafts(
     offers = [(-proposer.acceptance(0), index) for index, (proposer, _) in enumerate(proposers)]
     heapify(offers)
     expected = float(rows)
-    cost = rows + overhead
-    while offers and budget > 0 and (acceptance := -offers[0][0]) > expected / cost:
+    cost = overhead + reads + min(rows, overhead) + late_row_cost * max(rows - overhead, 0)
+    size = rows
+    while offers and size < rows + budget:
+        row_cost = 1 if size < overhead else late_row_cost
+        if (acceptance := -offers[0][0]) / row_cost <= expected / cost:
+            break
         index = heappop(offers)[1]
         proposer, room = proposers[index]
         draft = drafts[index]
@@ -60,8 +71,8 @@ def choose_drafts(
             draft.append(token)
             gains[index] += acceptance
             expected += acceptance
-            cost += 1
-            budget -= 1
+            cost += row_cost
+            size += 1
             heappush(offers, (-acceptance * proposer.acceptance(len(draft)), index))
     if sum(map(math.log1p, gains)) < rows * math.log(slowdown):
         return [[] for _ in proposers]
