@@ -267,3 +267,18 @@ def test_a_page_that_hangs_pdfium_is_named_and_delays_no_other_request(stack, ex
     )
     assert not child.is_running()
     assert answer(stack, hangs)
+
+
+def test_pages_move_to_a_new_encoder_when_theirs_is_lost(stack, expected, earlier_readers):
+    given = {"messages": asking(file_part(FILE)), "cache_salt": "a lost encoder"}
+    httpx.post(f"{stack.root}/tokenize", json=given, timeout=60).raise_for_status()
+    for child in pdfs.readers() - earlier_readers:
+        child.suspend()
+    decoded = stack.counters("encoder")["items_decoded"]
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(stack.chat, given.pop("messages"), extra_body=given)
+        eventually(lambda: stack.counters("encoder")["items_decoded"] > decoded)
+        stack.stop("encoder")
+        stack.start("encoder")
+        assert reply.result().choices[0].message.content == expected[0]
+    assert drawn(stack) == 2

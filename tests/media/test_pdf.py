@@ -98,6 +98,7 @@ def test_a_word_that_is_hyphenated_at_a_lines_end_is_joined(reader):
             "A first item that fills its whole line\n• The next",
         ),
         ("文" * 20 + "\r\n" + "字" * 5, "文" * 20 + "字" * 5),
+        ("\u201cIt\u2019s\u201d", '"It\'s"'),
         ("", ""),
     ],
 )

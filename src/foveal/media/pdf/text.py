@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
+_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # granite-docling writes curly quotes as straight ones.
 # PDFium joins the halves of a word that was hyphenated at a line's end, and leaves U+0002 or U+FFFE between them.
 _HYPHENATION = re.compile("[\x02\ufffe]")
 _SOFT_HYPHEN = "\xad"
@@ -16,8 +17,8 @@ _FULL = 0.9  # A line that wrapped, with the word that did not fit, is at least 
 
 
 def clean_text(text: str) -> str:
-    """One line for each paragraph, with ligatures spelled out and no control characters."""
-    text = _HYPHENATION.sub(f"{_SOFT_HYPHEN}\n", text.replace("\r\n", "\n").translate(_LIGATURES))
+    """One line for each paragraph, with ligatures spelled out, straight quotes and no control characters."""
+    text = _HYPHENATION.sub(f"{_SOFT_HYPHEN}\n", text.replace("\r\n", "\n").translate(_LIGATURES | _QUOTES))
     lines = [line for each in _INVISIBLE.sub("", text).splitlines() if (line := " ".join(each.split()))]
     pieces = lines[:1]
     for index in range(1, len(lines)):

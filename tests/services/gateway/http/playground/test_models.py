@@ -17,7 +17,7 @@ def test_a_model_whose_generation_config_does_not_sample_is_greedy(page, stack):
 
 
 def test_video_and_sound_are_refused_before_the_upload_if_the_model_takes_neither(page, stack):
-    expect(page.locator("#invitation")).to_have_text("Drop, paste or attach an image")
+    expect(page.locator("#invitation")).to_have_text("Drop, paste or attach an image or a PDF")
     for name, kind, noun in [("hum.wav", "audio/wav", "a sound"), ("clip.mp4", "video/mp4", "a video")]:
         pick(page, name, b"It is never read.", kind)
         expect(page.get_by_role("alert")).to_have_text(f"{name} is {noun}, which this model does not take.")
