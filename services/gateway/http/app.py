@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
@@ -31,6 +32,16 @@ from foveal.services.gateway.pipeline import Pipeline
 _EXPOSED_HEADERS = ("x-request-id", "server-timing", "retry-after", "x-should-retry")
 
 
+def public_name(model: str) -> str:
+    """What clients are told of MODEL: its hub id or, of a local path, only the last name.
+
+    `foveal serve` gives its children a hub model's folder in the cache.
+    """
+    if cached := re.search(r"(?:^|/)models--([^/]+)/snapshots/", model):
+        return cached[1].replace("--", "/")
+    return os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
+
+
 def create_app(
     pipeline: Pipeline,
     backend: GrpcBackend,
@@ -49,8 +60,7 @@ def create_app(
     settings = pipeline.settings
     routes = Routes(pipeline, backend)
     started = int(time.time())
-    # Of a local path, clients are told only the last name.
-    root = os.path.basename(os.path.abspath(settings.model)) if os.path.exists(settings.model) else settings.model
+    root = public_name(settings.model)
     markup = markup_of(pipeline.tokenizer.get_vocab())
     bodies: dict[str, type[Body]] = {}
 

@@ -2,6 +2,8 @@ import httpx
 import openai
 import pytest
 
+from foveal.services.gateway.http.app import public_name
+from support.checkpoints import SMOLVLM
 from support.gateway import Gateway
 
 APP = "https://app.example.com"
@@ -49,3 +51,8 @@ def test_only_a_listed_origin_may_read_answers_and_errors(gateway):
 def test_no_origin_is_allowed_by_default(tiny_stack):
     assert "access-control-allow-origin" not in preflight(tiny_stack.url, APP).headers
     assert "access-control-allow-origin" not in httpx.get(f"{tiny_stack.url}/models", headers={"origin": APP}).headers
+
+
+def test_a_card_names_the_models_hub_id_or_its_folder_and_never_a_path(smolvlm, tmp_path):
+    assert public_name(str(smolvlm.folder)) == public_name(SMOLVLM) == SMOLVLM
+    assert public_name(f"{tmp_path}/") == tmp_path.name
