@@ -3,6 +3,7 @@ import sqlite3
 import threading
 import time
 from contextlib import closing
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 
@@ -21,6 +22,10 @@ OPENING = "The first paragraph of this page is read well, and it has enough word
 CLOSING = "The second one comes after the place where things go wrong, and must not be lost."
 GOOD = "<doctag>" + element("text", OPENING)
 WHOLE = GOOD + element("text", CLOSING, (50, 70, 450, 80))
+
+# Low pages are quick to draw.
+strip = partial(pdfs.pdf, size=(900, 100))
+numbered = partial(pdfs.numbered, size=(900, 100))
 
 
 def put(name, content):
@@ -51,7 +56,7 @@ def page(convert):
 
 
 def test_pages_are_written_in_order_whatever_order_they_finish_in(convert, server):
-    put("report.pdf", pdfs.numbered(5))
+    put("report.pdf", numbered(5))
 
     def answer(body):
         yield "<doctag>"
@@ -68,7 +73,7 @@ def test_pages_are_written_in_order_whatever_order_they_finish_in(convert, serve
 
 
 def test_only_a_few_pages_wait_for_their_first_token(convert, server):
-    put("report.pdf", pdfs.numbered(8))
+    put("report.pdf", numbered(8))
     answer = server.answer
     seen = []
 
@@ -85,7 +90,7 @@ def test_only_a_few_pages_wait_for_their_first_token(convert, server):
 
 
 def test_html_and_json_come_from_the_same_reading(convert, server):
-    put("report.pdf", pdfs.numbered(2))
+    put("report.pdf", numbered(2))
 
     def answer(body):
         number = page_number(body)
@@ -108,7 +113,7 @@ def test_html_and_json_come_from_the_same_reading(convert, server):
 
 
 def test_pages_chooses_pages_and_a_wider_choice_reads_only_the_new_ones(convert, server):
-    put("report.pdf", pdfs.numbered(6))
+    put("report.pdf", numbered(6))
     assert convert("report.pdf", "--pages", "5-,2").failure is None
     assert read("report.md") == numbered_text(2, 5, 6)
     assert convert("report.pdf", "--pages", "1-2,6-9").failure is None
@@ -121,8 +126,8 @@ def test_pages_chooses_pages_and_a_wider_choice_reads_only_the_new_ones(convert,
 
 
 def test_a_locked_pdf_needs_its_password(convert):
-    put("in/locked.pdf", pdfs.pdf("A secret.", password="sésame"))
-    put("in/open.pdf", pdfs.pdf("No secret."))
+    put("in/locked.pdf", strip("A secret.", password="sésame"))
+    put("in/open.pdf", strip("No secret."))
     done = convert("in")
     assert done.failure == 1
     assert "in/locked.pdf is locked with a password. Give its password in --password." in done.err
@@ -157,7 +162,7 @@ def test_pictures_reach_the_model_as_a_person_sees_them(convert, server):
 
 
 def test_bad_files_are_named_and_harm_no_other(convert):
-    put("in/good.pdf", pdfs.numbered(1))
+    put("in/good.pdf", numbered(1))
     put("in/broken.pdf", pdfs.damaged())
     put("in/cut.png", saved(noise(40, 30))[:200])
     put("in/empty.jpg", b"")
@@ -173,7 +178,7 @@ def test_bad_files_are_named_and_harm_no_other(convert):
 def test_names_never_collide_and_stay_as_they_were(convert):
     names = ["one/a.pdf", "one/report.pdf", "one/deep/b.pdf", "two/report.pdf", "two/mine.pdf"]
     for name in names:
-        put(name, pdfs.pdf(name))
+        put(name, strip(name))
     put("one/a.png", saved(noise(40, 30)))
     put("out/mine.md", b"Written by hand.")
     assert convert("one", "two", "one/a.pdf").failure is None
@@ -187,13 +192,13 @@ def test_names_never_collide_and_stay_as_they_were(convert):
 
 def test_a_later_run_does_not_replace_another_file_s_output(convert):
     for name in ("one/report.pdf", "two/report.pdf"):
-        put(name, pdfs.pdf(name))
+        put(name, strip(name))
         assert convert(name).failure is None
     assert (read("report.md"), read("report.pdf.md")) == ("one/report.pdf\n", "two/report.pdf\n")
 
 
 def test_the_output_may_be_inside_the_input(convert, server):
-    put("spec.pdf", pdfs.pdf("A file starts with %PDF-1.7"))
+    put("spec.pdf", strip("A file starts with %PDF-1.7"))
     for _ in range(2):
         done = convert(".", "--format", "md,html,json")
         assert done.failure is None
@@ -203,7 +208,7 @@ def test_the_output_may_be_inside_the_input(convert, server):
 
 
 def test_a_killed_run_resumes_and_pays_for_no_finished_page(convert, server):
-    put("report.pdf", pdfs.numbered(4))
+    put("report.pdf", numbered(4))
     answer = server.answer
     killed = threading.Event()
     server.answer = lambda body: answer(body) if page_number(body) < 3 or killed.wait(60) else None
@@ -219,12 +224,12 @@ def test_a_killed_run_resumes_and_pays_for_no_finished_page(convert, server):
 
 
 def test_a_changed_input_or_model_is_read_again_and_an_edited_output_is_otherwise_kept(convert, server):
-    put("a.pdf", pdfs.pdf("Before."))
+    put("a.pdf", strip("Before."))
     convert("a.pdf")
     put("out/a.md", b"Corrected.")
     convert("a.pdf")
     assert (read("a.md"), len(server.bodies)) == ("Corrected.", 1)
-    put("a.pdf", pdfs.pdf("After."))
+    put("a.pdf", strip("After."))
     convert("a.pdf")
     assert read("a.md") == "After.\n"
     server.cards[0]["root"] = "someone/granite-docling-258M-tuned"
@@ -252,7 +257,7 @@ def test_a_store_that_is_newer_or_damaged_is_refused_with_a_remedy(convert, page
 
 
 def test_a_failed_page_is_named_marked_and_tried_again(convert, server):
-    put("report.pdf", pdfs.numbered(3))
+    put("report.pdf", numbered(3))
     answer = server.answer
     server.answer = lambda body: (400, {"error": {"message": "No <room>."}}) if page_number(body) == 2 else answer(body)
     done = convert("report.pdf", "--format", "md,html,json")
@@ -288,10 +293,9 @@ def test_endless_dots_are_cut_and_the_answer_goes_on_from_the_good_text(convert,
 
 
 def test_a_page_that_loops_is_read_at_another_size(convert, server, page):
-    server.answer = lambda body: WHOLE if "mm_processor_kwargs" in body else looping()
+    server.answer = lambda body: WHOLE if picture(body).height < 2048 else looping()
     assert convert(page).failure is None
-    assert [picture(body).size for body in server.bodies] == [(1536, 2048), (1152, 1536)]
-    assert server.bodies[1]["mm_processor_kwargs"] == {"longest_edge": 1536}
+    assert [picture(body).size for body in server.bodies] == [(1583, 2048), (1187, 1536)]
     assert read("page.md") == f"{OPENING}\n\n{CLOSING}\n"
 
 
@@ -370,7 +374,7 @@ def test_each_model_gets_its_recipe(convert, server, page, card, prompt, pixels)
 
 
 def test_deepseek_gets_its_ban_unless_the_page_repeats_and_gives_boxes(convert, server):
-    put("a.pdf", pdfs.pdf("No repeats here.", "0 0 0 0 0 0"))
+    put("a.pdf", strip("No repeats here.", "0 0 0 0 0 0"))
     server.cards = [{"id": "ocr", "model_type": "deepseek_ocr2"}]
     server.answer = lambda _: "<|ref|>title<|/ref|><|det|>[[0, 333, 999, 666]]<|/det|>\n# Title\n\n"
     assert convert("a.pdf", "--format", "json", "--concurrency", 1).failure is None

@@ -86,7 +86,8 @@ class Conversion:
     ) -> Page:
         source = document.pages[number]
         try:
-            whole, text_layer = await asyncio.to_thread(lambda: (pictures.draw(source, self._recipe), source.text()))
+            whole = await asyncio.to_thread(pictures.draw, source, self._recipe.pixels)
+            text_layer = await asyncio.to_thread(source.text)
             document.check_unchanged()
         except CommandError as error:
             return Page(failure=error.message)

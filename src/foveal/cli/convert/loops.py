@@ -8,7 +8,6 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import fmean
 
 from foveal.cli.convert.ink import Ink
@@ -57,9 +56,10 @@ class PageLoopDetector:
         self._unchecked = 0
         self._vouched = 0  # The evidence has shown that the symbols before this one are on the page.
         layer = words(text_layer)
-        self._unused: Counter[str | tuple[str, str]] = Counter([*layer, *pairwise(["", *layer])])
-        self._last_word = ""
-        # By a word's index: whether the layer had it left, and whether it had it left after the same word.
+        trigrams = zip(["", "", *layer], ["", *layer], layer, strict=False)
+        self._unused: Counter[str | tuple[str, ...]] = Counter([*layer, *trigrams])
+        self._trigram = ("", "", "")
+        # By a word's index: whether the layer had it left, and whether it had it left after the same two words.
         self._in_layer: dict[int, tuple[bool, bool]] = {}
 
     @property
@@ -95,10 +95,9 @@ class PageLoopDetector:
         self._keys += key
         self._shapes += _NUMBER_KEY if symbol.kind == "number" else key
         if word := symbol.word:
-            pair = (self._last_word, word)
-            self._in_layer[index] = (self._unused[word] > 0, self._unused[pair] > 0)
-            self._unused.subtract((word, pair))
-            self._last_word = word
+            self._trigram = (*self._trigram[1:], word)
+            self._in_layer[index] = (self._unused[word] > 0, self._unused[self._trigram] > 0)
+            self._unused.subtract((word, self._trigram))
 
     def _check(self) -> Loop | None:
         tail = len(self._symbols)
@@ -164,7 +163,8 @@ class PageLoopDetector:
         end = repeat.start + repeat.period
         if not any(index in self._in_layer for index in range(repeat.start, end)):
             return False
-        if self._share_in_layer(repeat.start, end, repeat.is_exact) >= 0.7:
+        # The second time counts too, since the words before the first may have been misread.
+        if any(self._share_in_layer(at, at + repeat.period, repeat.is_exact) >= 0.7 for at in (repeat.start, end)):
             return True
         return not has_cells and self._share_in_layer(0, repeat.start, in_order=False) >= 0.7
 

@@ -52,6 +52,4 @@ class ServedModel:
             body["prediction"] = {"type": "content", "content": text_layer}
         if self.max_model_len >= 2 * _MOST_TOKENS:
             body["max_tokens"] = _MOST_TOKENS
-        if recipe.tile and view.longer_side < recipe.pixels:  # Or the server would enlarge the picture again.
-            body["mm_processor_kwargs"] = {"longest_edge": max(view.longer_side, recipe.tile)}
         return json.dumps(body | fields).encode()

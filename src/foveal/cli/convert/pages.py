@@ -18,7 +18,7 @@ class Transcript:
 class Page:
     transcripts: tuple[Transcript, ...] = ()
     failure: str = ""  # Why the transcripts are not the whole page, in a sentence or two.
-    text_layer: str = ""  # For a page that failed, the lines of the PDF's own text that the transcripts lack.
+    text_layer: str = ""  # For a page that failed, the part of the PDF's own text that the transcripts lack.
 
 
 @dataclass(frozen=True, slots=True)

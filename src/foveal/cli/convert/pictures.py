@@ -6,11 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from foveal.cli.convert.recipes import OcrRecipe
 from foveal.cli.files import Attachment, reading
 from foveal.records import Size
 
-_MOST_SQUEEZE = 1.05  # A page is narrowed by up to this much if that saves a column of tiles.
 _SMALLER = 0.75
 
 
@@ -19,7 +17,6 @@ class View:
     """A picture of the band of a page from `top` to `bottom`."""
 
     png: bytes
-    longer_side: int
     top: float = 0
     bottom: float = 1
 
@@ -27,28 +24,22 @@ class View:
     def of(cls, picture: Image.Image, top: float = 0, bottom: float = 1) -> "View":
         out = io.BytesIO()
         picture.save(out, "PNG", compress_level=1)
-        return cls(out.getvalue(), max(picture.size), top, bottom)
+        return cls(out.getvalue(), top, bottom)
 
 
-def draw(page: Attachment, recipe: OcrRecipe) -> View | None:
-    """The whole page at the recipe's size, or None if it is blank: a model would make up its text."""
+def draw(page: Attachment, pixels: int) -> View | None:
+    """The whole page, `pixels` on its longer side at most. None if it is blank: a model would make up its text."""
     stretch = _pixel_shape(page)
 
     def fit(width: float, height: float) -> Size:
         height *= stretch
-        scale = recipe.pixels / max(width, height)
-        if page.kind != "pdf" and not recipe.tile:
+        scale = pixels / max(width, height)
+        if page.kind != "pdf":
             scale = min(scale, 1)
-        return Size(_side(width * scale, recipe.tile), _side(height * scale, recipe.tile))
+        return Size(max(round(width * scale), 1), max(round(height * scale), 1))
 
     picture = page.picture(fit)
     return View.of(picture) if picture.getcolors(1) is None else None
-
-
-def _side(length: float, tile: int) -> int:
-    """The model stretches a picture to whole tiles anyway. US Letter is 3% too wide for three columns, like A4's."""
-    whole_tiles = int(length // tile * tile) if tile else 0
-    return whole_tiles if length <= whole_tiles * _MOST_SQUEEZE else max(round(length), 1)
 
 
 def _pixel_shape(page: Attachment) -> float:
@@ -63,6 +54,7 @@ def _pixel_shape(page: Attachment) -> float:
 
 
 def smaller(whole: View) -> list[View]:
+    """A model with a size of its own enlarges this again. Its pixels then differ, which may avoid a loop."""
     picture = Image.open(io.BytesIO(whole.png))
     width, height = (max(round(side * _SMALLER), 1) for side in picture.size)
     return [View.of(picture.resize((width, height), Image.Resampling.LANCZOS))]

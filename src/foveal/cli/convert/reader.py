@@ -13,7 +13,7 @@ from foveal.cli.convert.loops import Loop, PageLoopDetector, has_close_repeats
 from foveal.cli.convert.model import ServedModel
 from foveal.cli.convert.pages import Page, Transcript
 from foveal.cli.convert.pictures import View
-from foveal.cli.convert.symbols import lines_not_in, words
+from foveal.cli.convert.symbols import text_not_in, words
 from foveal.cli.sender import Events, Sender, ServerFailure
 from foveal.cli.server import Refused
 
@@ -57,7 +57,7 @@ class PageReader:
                 failure = failure or problem
         except (Refused, ServerFailure) as error:
             failure = f"{failure} {error.message}".strip()
-        rest = lines_not_in(self._text_layer, " ".join(transcript.text for transcript in self._best))
+        rest = text_not_in(self._text_layer, " ".join(transcript.text for transcript in self._best))
         return Page(tuple(self._best), failure, rest)
 
     async def _read_views(self, views: list[View], is_retry: bool) -> tuple[list[Transcript], str]:

@@ -23,7 +23,6 @@ class OcrRecipe:
     model_type: str = ""  # Set if every checkpoint of this type is this model.
     fields: dict[str, Any] = field(default_factory=dict)  # Added to each request. Answers are otherwise greedy.
     prompt_first: bool = False  # Whether the prompt goes before the picture.
-    tile: int = 0  # The side of a tile, if the model stretches a picture to whole tiles within its `longest_edge`.
     ngram_ban: dict[str, Any] = field(default_factory=dict)  # `vllm_xargs`, for pages known not to repeat.
     chat_template: str = ""  # For a server that `convert` starts, if the model was trained without a template.
 
@@ -35,7 +34,6 @@ DOCLING = OcrRecipe(
     "doctags",
     model_names=r"granite.docling.258m|smoldocling",
     fields={"skip_special_tokens": False, "stop": ["</doctag>"]},
-    tile=512,
 )
 PLAIN = OcrRecipe(
     "plain",

@@ -16,6 +16,7 @@ _SYMBOL = re.compile(
 )
 _UNFINISHED = re.compile(r"(<[^<>\n]{0,42}|\[\[[\d, ]{0,22}\]?)\Z")
 _LONGEST_UNFINISHED = 43
+_SENTENCE_END = re.compile(r"(?<=[^\W\d]{3}[.!?]) (?=[A-Z])")
 
 
 class Symbol(NamedTuple):
@@ -58,14 +59,17 @@ def words(text: str) -> list[str]:
     return [word for symbol in split(text) if (word := symbol.word)]
 
 
-def lines_not_in(text_layer: str, transcript: str) -> str:
-    """The lines of a text layer that a transcript mostly lacks. The two need not be in the same order."""
+def text_not_in(text_layer: str, transcript: str) -> str:
+    """The sentences and lines of a text layer that a transcript mostly lacks, in whatever order it has the rest."""
     unmatched = Counter(words(transcript))
     lines = []
     for line in text_layer.splitlines():
-        wanted = Counter(words(line))
-        if (wanted & unmatched).total() >= 0.8 * wanted.total():
-            unmatched -= wanted
-        else:
-            lines.append(line)
-    return "\n".join(lines)
+        lacking = []
+        for sentence in _SENTENCE_END.split(line):
+            wanted = Counter(words(sentence))
+            if (wanted & unmatched).total() >= 0.8 * wanted.total():
+                unmatched -= wanted
+            else:
+                lacking.append(sentence)
+        lines.append(" ".join(lacking))
+    return "\n".join(filter(None, lines))
