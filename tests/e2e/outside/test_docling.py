@@ -259,14 +259,22 @@ def test_an_answer_that_docling_begins_is_continued(stack, sent):
 
 @pytest.fixture(scope="module")
 def granite():
-    """One tile a page keeps it within the presets' time limits on two cores."""
-    with Stack(GRANITE, "--mm-processor-kwargs", '{"longest_edge": 512}') as stack:
+    with Stack(GRANITE) as stack:
         yield stack
 
 
 @pytest.mark.exhaustive
 @GRANITE_PRESETS
 def test_the_real_model_reads_a_page_for_docling(options, granite, tmp_path):
+    """The page is one row of tiles, so that two cores read it within the presets' time limits."""
+    title = "Report on the northern bridge"
     sentence = "The harbour office repaired the northern bridge before the winter storms began."
-    (path := tmp_path / "report.pdf").write_bytes(pdfs.pdf(sentence, font_size=20))
-    assert sentence in " ".join(convert(options(granite), path).export_to_markdown().split())
+
+    def draw(canvas):
+        canvas.setFont("Helvetica-Bold", 16)
+        canvas.drawString(50, 105, title)
+        canvas.setFont("Helvetica", 11)
+        canvas.drawString(50, 75, sentence)
+
+    (path := tmp_path / "report.pdf").write_bytes(pdfs.pdf(draw, size=(612, 150)))
+    assert convert(options(granite), path).export_to_markdown() == f"## {title}\n\n{sentence}"
