@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -87,15 +87,21 @@ class Documents:
     def _read(self, media: Media, reader: PdfReader, pdf: Pdf) -> list[PdfPage]:
         self._limits.check_pages(media, reader.count(pdf))
         sizes = reader.sizes(pdf)
-        deadline = time.monotonic() + _TEXT_SECONDS
-        room = MAX_PREDICTION_CHARACTERS
-        pages = []
-        for number, size in enumerate(sizes, 1):
+        texts = _texts(reader, pdf, len(sizes))
+        return [PdfPage(size, next(texts, "")) for size in sizes]
+
+
+def _texts(reader: PdfReader, pdf: Pdf, pages: int) -> Iterator[str]:
+    """The text of the first pages, as far as it can be read in time. A page whose text fails may still be drawn."""
+    deadline = time.monotonic() + _TEXT_SECONDS
+    room = MAX_PREDICTION_CHARACTERS
+    with suppress(PdfError):
+        for number in range(1, pages + 1):
             raise_if_cancelled()
-            text = reader.text(pdf, number)[:room] if room and time.monotonic() < deadline else ""
+            if not room or time.monotonic() > deadline:
+                return
+            yield (text := reader.text(pdf, number)[:room])
             room -= len(text)
-            pages.append(PdfPage(size, text))
-        return pages
 
 
 def drawing_size(header: Header, plan: Plan) -> Size:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 QUICK_SECONDS = 2.0
 
-_began = ContextVar[float]("began")  # When the job on this thread did.
+_began = ContextVar[float]("began")  # The time at which this thread's job began.
 
 
 class _Overtaken(Exception):

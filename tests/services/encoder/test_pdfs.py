@@ -9,7 +9,7 @@ import torch
 
 from foveal.errors import BadMedia, FileNeeded
 from foveal.families import Family
-from foveal.media.pdf import Pdf, PdfReader
+from foveal.media.pdf import Pdf, PdfReader, PdfTooSlow
 from foveal.records import EncodeRequest, Header, PageSize, PdfPage, Plan, Size
 from foveal.services.encoder.encoder import Encoder
 from foveal.services.encoder.fair_queue import Priority
@@ -78,6 +78,19 @@ async def test_a_page_needs_no_file_once_its_own_scope_has_sent_it(encoder, page
 async def test_the_text_of_a_pdf_is_bounded(encoder, monkeypatch):
     monkeypatch.setattr(documents, "MAX_PREDICTION_CHARACTERS", 19)
     assert [page.text for page in await encoder.read_pdf(media(FILE))] == ["This is page 1.", "This", ""]
+
+
+async def test_a_pdf_whose_text_cannot_be_read_keeps_its_pages(encoder, page, monkeypatch):
+    read = PdfReader.text
+
+    def text(reader, pdf, number):
+        if number == 2:
+            raise PdfTooSlow("took too long.")
+        return read(reader, pdf, number)
+
+    monkeypatch.setattr(PdfReader, "text", text)
+    assert [each.text for each in await encoder.read_pdf(media(FILE))] == ["This is page 1.", "", ""]
+    assert len(await embeddings(encoder, page(2))) == page(2).plan.tokens
 
 
 @pytest.mark.parametrize(
