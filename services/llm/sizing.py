@@ -35,6 +35,7 @@ _LARGE_GPU_BYTES = 70 * 1024 * MIB  # From this size on, a GPU gets the larger d
 _GRAPH_BYTES = 4 * MIB  # An allowance for the driver's own copy of one graph.
 # Reading the weights takes as long as multiplying this many tokens by them. Too low a figure only shortens drafts.
 _STEP_OVERHEAD = {"cpu": 6, "cuda": 64}
+_LATE_ROW_COST = 1.7  # Measured with AVX2.
 # Where steps overlap, one with a draft gives up that and its CUDA graph. This is an allowance, and not a measurement.
 _DRAFT_SLOWDOWN = 3
 
@@ -133,6 +134,8 @@ def size_engine(
         scales=layout.scales,
         state_slots=state_slots,
         draft_tokens=_draft_tokens(decoder, settings),
+        late_row_cost=_LATE_ROW_COST,
+        sampled_rows=_sampled_rows(decoder, settings),
         ngram_drafts=bool(settings.speculative),
         draft_slowdown=_DRAFT_SLOWDOWN if _drafts_sparingly(decoder, settings) else 1,
         draft_streams=_draft_streams(decoder, settings),
@@ -199,6 +202,12 @@ def _draft_tokens(decoder: Decoder, settings: Settings) -> int:
     return min(4 * _STEP_OVERHEAD[decoder.kernels.device.type], LONGEST_DRAFT * _draft_streams(decoder, settings))
 
 
+def _sampled_rows(decoder: Decoder, settings: Settings) -> int:
+    """Without --speculative, drafts take the rows of the sequences that are not running, and so seldom more memory."""
+    drafts = _draft_tokens(decoder, settings)
+    return settings.max_num_seqs + drafts if settings.speculative else max(settings.max_num_seqs, drafts + 1)
+
+
 def _drafts_sparingly(decoder: Decoder, settings: Settings) -> bool:
     """Whether drafts must make up for the overlap of steps. --speculative gives that up in any case."""
     return decoder.kernels.queued and not settings.speculative
@@ -212,7 +221,7 @@ def _draft_streams(decoder: Decoder, settings: Settings) -> int:
 def _step_bytes(decoder: Decoder, tokens: int, settings: Settings) -> int:
     """An upper bound on the tensors of the largest step: its pass, its logits and their softmax."""
     width = decoder.kernels.dtype.itemsize
-    rows = min(tokens, settings.max_num_seqs + _draft_tokens(decoder, settings))
+    rows = min(tokens, _sampled_rows(decoder, settings))
     if decoder.kernels.queued:  # Of the pass's tensors, only the hidden states are still alive during sampling.
         hidden = tokens * (decoder.config.streams + 1) * decoder.config.hidden * width
         return max(

@@ -314,8 +314,12 @@ class Scheduler:
             return ()
         rows = len(streams) + sum(chunk.end - chunk.start for chunk in prompts)
         budget = min(limits.draft_tokens, limits.step_tokens - rows)
+        if limits.sampled_rows:
+            budget = min(budget, limits.sampled_rows - len(self.running))
         reads = limits.read_cost(sum(sequence.computed for sequence in streams))
-        drafts = choose_drafts([*offers.values()], rows, limits.step_overhead, budget, reads, limits.draft_slowdown)
+        drafts = choose_drafts(
+            [*offers.values()], rows, limits.step_overhead, budget, reads, limits.late_row_cost, limits.draft_slowdown
+        )
         return zip(offers, drafts, strict=True)
 
     def proposer_of(self, sequence: Sequence) -> Guesses | None:

@@ -45,7 +45,7 @@ def test_a_worst_case_past_the_context_is_a_warning_with_the_flags(tiny_vlm, cap
 
 
 def test_the_cache_leaves_room_for_the_worst_prompts_embeddings(tiny_vlm, monkeypatch):
-    monkeypatch.setattr("foveal.services.llm.engine.memory_budget", lambda *_: 8 * MIB)
+    monkeypatch.setattr("foveal.services.llm.engine.memory_budget", lambda *_: 20 * MIB)
     settings = {"max_num_seqs": 1, "kernels": "reference"}
     blocks = [start(tiny_vlm, limit_mm_per_prompt={"image": n}, **settings).scheduler.pool.size for n in (0, 16)]
     embedding_bytes, block_bytes = 48 * 4, 2 * 2 * 2 * 12 * 4 * 16
