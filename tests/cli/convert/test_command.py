@@ -1,4 +1,5 @@
 import json
+import re
 import sqlite3
 import threading
 import time
@@ -292,6 +293,31 @@ def test_endless_dots_are_cut_and_the_answer_goes_on_from_the_good_text(convert,
     eventually(lambda: server.hang_ups == 1)
 
 
+@pytest.mark.parametrize("is_scan", [False, True])
+def test_a_table_of_contents_is_made_to_end_its_first_leader_with_a_number(convert, server, is_scan):
+    put("toc.pdf", strip(noise(90, 10) if is_scan else "One . . . . . . 7 Two . . . . . . 9"))
+    begun = "<otsl><loc_50><loc_70><loc_450><loc_80><fcel>One"
+
+    def answer(body):
+        so_far = body["messages"][-1]["content"]
+        if "structured_outputs" in body:
+            return ["7", {"finish_reason": "length"}]
+        if so_far == f"{begun} . . .<fcel>7":
+            return "<nl><fcel>Two<fcel>9<nl></otsl>"
+        return repeat(" ." * 10 + "<fcel>") if so_far == begun else chain([begun], repeat(" ."))
+
+    server.answer = answer
+    assert convert("toc.pdf").failure is None
+    assert re.findall(r"\w+", read("toc.md")) == ["One", "7", "Two", "9"]
+    assert len(server.bodies) == 3 + is_scan
+
+
+def test_a_retry_that_leaves_out_much_of_the_page_is_not_a_success(convert, server, page):
+    server.answer = lambda body: looping() if picture(body).height == 2048 else GOOD
+    assert convert(page).failure == 1
+    assert CLOSING in read("page.md")
+
+
 def test_a_page_that_loops_is_read_at_another_size(convert, server, page):
     server.answer = lambda body: WHOLE if picture(body).height < 2048 else looping()
     assert convert(page).failure is None
@@ -334,7 +360,7 @@ def test_a_page_that_no_reading_finishes_keeps_its_good_text_and_gets_the_text_l
 
 def test_an_empty_answer_for_a_page_of_text_is_a_failure(convert, server, page):
     server.answer = lambda _: "<doctag>"
-    assert "left out most of the page" in convert(page).err
+    assert "left out much of the page" in convert(page).err
 
 
 @pytest.mark.parametrize(("is_scan", "readings"), [(False, 1), (True, 2)])

@@ -18,7 +18,8 @@ _SUSPECT_TOKENS = 150
 _CHECK_TOKENS = 12  # Tokens between checks.
 _BOXES_COMPARED = 6
 _MOST_COLUMNS = 100
-_FILLER = re.compile(r"[\s.·•∙⋅…‥_=~*\u2010-\u2015\u2500-]+")  # What leaders and rules are drawn with.
+# What leaders and rules are drawn with. In a table, a leader may run on through cell after cell.
+_FILLER = re.compile(r"[\s.·•∙⋅…‥_=~*\u2010-\u2015\u2500-]+|<fcel>")
 _CELL = re.compile(r"<([felux]cel|[cr]hed|srow|t[dh]\b.*)>|\|+|&")
 _LINE_END = re.compile(r"\n|<nl>|\\\\|<br ?/?>|</(?!t[dh]>|[biu]>|su[bp]>).*>")
 _PLACE_KEY, _NUMBER_KEY = "\0", "\1"
@@ -107,7 +108,8 @@ class PageLoopDetector:
                 return None
             tail -= 1
             tokens += self._symbols[tail].tokens
-        if all(_FILLER.fullmatch(symbol.text) for symbol in self._symbols[tail:]):
+        texts = [symbol.text for symbol in self._symbols[tail:]]
+        if all(map(_FILLER.fullmatch, texts)) and texts.count("<fcel>") < len(texts) / 5:
             while tail and _FILLER.fullmatch(self._symbols[tail - 1].text):
                 tail -= 1
             return Loop(self._symbols[tail].start, is_filler=True)

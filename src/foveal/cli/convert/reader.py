@@ -1,6 +1,7 @@
 """Has the model transcribe a page, and tries other ways when it loops or runs out of room."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,9 +21,12 @@ from foveal.cli.server import Refused
 _ROUTE = "/v1/chat/completions"
 _LOOPED = "The model repeated itself."
 _TOO_LONG = "The answer reached the end of the context."
-_INCOMPLETE = "The model left out most of the page."
+_INCOMPLETE = "The model left out much of the page."
 # This bans only a pattern of one or two tokens, once it has run for ten. Rows and cells may still repeat.
-_FILLER_BAN = {"ngram_size": 10, "window_size": 12}
+_FILLER_BAN = {"vllm_xargs": {"ngram_size": 10, "window_size": 12}}
+_ONE_TOKEN_OF_A_NUMBER = {"max_tokens": 1, "structured_outputs": {"regex": " ?[0-9ivx].*"}}
+_LEADER = re.compile(r"(\. ?){5} ?(\d+|[ivx]+)\b")
+_LEAST_SHARE = 0.85
 _FEWEST_WORDS = 20  # A text layer with fewer may be a stamp on a scan.
 
 
@@ -67,22 +71,35 @@ class PageReader:
             transcripts.append(Transcript(answer.text, view.top, view.bottom))
             self._keep_if_best(transcripts)
             if answer.loop and answer.loop.is_filler and answer.text.strip():
-                # The prefix cache has the picture and the good text, so going on from there costs no tower.
                 with suppress(Refused):  # Not every chat template can continue an answer.
-                    answer = await self._ask(view, answer.text.rstrip(), {"vllm_xargs": _FILLER_BAN})
+                    answer = await self._go_on(view, answer.text.rstrip())
                 transcripts[-1] = Transcript(answer.text, view.top, view.bottom)
                 self._keep_if_best(transcripts)
                 is_retry = True
             if answer.failure:
                 self._is_patient |= answer.loop is not None and not answer.loop.is_certain
                 return transcripts, answer.failure
-        return transcripts, _INCOMPLETE if self._lacks_most(transcripts, is_retry) else ""
+        return transcripts, _INCOMPLETE if self._lacks_much(transcripts, is_retry) else ""
+
+    async def _go_on(self, view: View, begun: str) -> _Answer:
+        """Continue after endless dots. The prefix cache has the picture and the good text, so this costs no tower.
+
+        With only the ban, a model may write a table of contents without its page numbers. Once it has been made to end
+        one leader with a number, it ends the rest so too. That needs evidence, since a form's dots lead to nothing.
+        """
+        if not _LEADER.search(self._text_layer):
+            answer = await self._ask(view, begun, _FILLER_BAN)
+            if self._text_layer or not (answer.loop and answer.loop.is_filler):
+                return answer
+        is_in_table = begun.rfind("<otsl>") > begun.rfind("</otsl>")
+        begun += " . . .<fcel>" if is_in_table else " . . ."
+        return await self._ask(view, (await self._ask(view, begun, _ONE_TOKEN_OF_A_NUMBER)).text, _FILLER_BAN)
 
     def _keep_if_best(self, transcripts: list[Transcript]) -> None:
         self._best = max(self._best, list(transcripts), key=lambda each: _words(each).total())
 
-    def _lacks_most(self, transcripts: list[Transcript], is_retry: bool) -> bool:
-        """A model may escape a loop by ending the page, so a retry must have half of the text layer's words.
+    def _lacks_much(self, transcripts: list[Transcript], is_retry: bool) -> bool:
+        """A model may escape a loop by ending the page, so a retry must have most of the text layer's words.
 
         A first reading need only have some text, since a layer also has the labels in figures, which models skip.
         """
@@ -94,7 +111,7 @@ class PageReader:
             return not found and not any("<picture>" in each.text or "<|ref|>" in each.text for each in transcripts)
         shared = (found & layer).total()
         is_garbled = shared < found.total() / 2
-        return shared < layer.total() / 2 and not is_garbled
+        return shared < _LEAST_SHARE * layer.total() and not is_garbled
 
     async def _ask(self, view: View, begun: str = "", fields: dict[str, Any] | None = None) -> _Answer:
         ban = self._model.recipe.ngram_ban
@@ -112,7 +129,7 @@ class PageReader:
                     loop = loop or detector.add((choice.get("delta") or {}).get("content") or "")
                 if loop:
                     return _Answer(detector.text[: loop.start], _LOOPED, loop)
-            if reason == "stop":
+            if reason == "stop" or fields is _ONE_TOKEN_OF_A_NUMBER:
                 return _Answer(detector.text)
             return _Answer(detector.finished_text, _TOO_LONG if reason == "length" else _LOOPED)
 
