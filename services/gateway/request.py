@@ -71,9 +71,8 @@ class Request:
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
             raise InvalidRequest(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.", "stop")
-        if len(self.prediction) > MAX_PREDICTION_CHARACTERS:
-            message = f"prediction has more than {MAX_PREDICTION_CHARACTERS} characters. Send only its start."
-            raise InvalidRequest(message, "prediction")
+        # A prediction changes no token, so one that is too long is cut, and not refused.
+        object.__setattr__(self, "prediction", self.prediction[:MAX_PREDICTION_CHARACTERS])
 
 
 @dataclass(frozen=True, slots=True)

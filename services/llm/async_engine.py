@@ -208,7 +208,11 @@ class AsyncEngine:
         self._look_ahead([sequence for sequence in sequences if not sequence.awaits_mask])
 
     def _look_ahead(self, sequences: list[Sequence]) -> None:
-        """Find what each grammar lets the next step draft. Where drafts slow a step, forced tokens are too few."""
+        """Find what each grammar lets the next step draft.
+
+        Where a draft costs a step its overlap, a few forced tokens would not make up for that. There, only a sequence
+        with a proposer looks ahead.
+        """
         scheduler = self.engine.scheduler
         limits = scheduler.limits
         if not sequences or (streams := len(scheduler.running)) > limits.draft_streams:

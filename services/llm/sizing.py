@@ -37,7 +37,7 @@ _GRAPH_BYTES = 4 * MIB  # An allowance for the driver's own copy of one graph.
 _STEP_OVERHEAD = {"cpu": 6, "cuda": 64}
 _LATE_ROW_COST = 1.7  # Measured with AVX2.
 # Where steps overlap, one with a draft gives up that and its CUDA graph. This is an allowance, and not a measurement.
-_DRAFT_SLOWDOWN = 3
+_DRAFT_SLOWDOWN = 2
 
 
 def cache_layout(decoder: Decoder, settings: Settings) -> CacheLayout:
@@ -209,7 +209,7 @@ def _sampled_rows(decoder: Decoder, settings: Settings) -> int:
 
 
 def _drafts_sparingly(decoder: Decoder, settings: Settings) -> bool:
-    """Whether drafts must make up for the overlap of steps. --speculative gives that up in any case."""
+    """Whether drafts must make up for the overlap of steps. Under --speculative, any that is likely is taken."""
     return decoder.kernels.queued and not settings.speculative
 
 

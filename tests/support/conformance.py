@@ -282,7 +282,7 @@ def right_in_part(server):
     answers = {request.prompt.token_ids: case.expected[name][0] for name, request in case.requests.items()}
     chance = random.Random(0)
 
-    def drafts(proposers, *_):
+    def drafts(proposers, *_, **__):
         sequences = {sequence.proposer: sequence for sequence in server.engine.scheduler.running}
         for proposer, room in proposers:
             sequence = sequences[proposer]

@@ -318,7 +318,13 @@ class Scheduler:
             budget = min(budget, limits.sampled_rows - len(self.running))
         reads = limits.read_cost(sum(sequence.computed for sequence in streams))
         drafts = choose_drafts(
-            [*offers.values()], rows, limits.step_overhead, budget, reads, limits.late_row_cost, limits.draft_slowdown
+            [*offers.values()],
+            rows,
+            limits.step_overhead,
+            budget,
+            reads=reads,
+            late_row_cost=limits.late_row_cost,
+            slowdown=limits.draft_slowdown,
         )
         return zip(offers, drafts, strict=True)
 

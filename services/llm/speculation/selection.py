@@ -40,6 +40,7 @@ def choose_drafts(
     rows: int,
     overhead: int,
     budget: int,
+    *,
     reads: float = 0,
     late_row_cost: float = 1,
     slowdown: float = 1,

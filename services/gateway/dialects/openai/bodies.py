@@ -232,9 +232,9 @@ class CompletionBody(SamplingBody):
     logprobs: int | None = None
 
     def requests(self) -> list[tuple[Request, Sources]]:
-        if self.prediction and len(self.prompt) > 1:
-            raise InvalidRequest("A prediction is for one prompt. Send each in a request of its own.", "prediction")
         request = replace(self.request("", self.logprobs), add_special_tokens=self.add_special_tokens)
+        if len(self.prompt) > 1:  # One text cannot predict them all, and each prompt's call would hold a copy of it.
+            request = replace(request, prediction="")
         return [(replace(request, prompt=each if isinstance(each, str) else (*each,)), []) for each in self.prompt]
 
     def reply(self, model: str, deltas: Deltas, reserve: ReserveBytes = reserve_unlimited) -> CompletionReply:

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 from llguidance import LLTokenizer
 
 from foveal.checkpoint import Checkpoint
-from foveal.formats.grammar import check_quickly
+from foveal.formats.grammar import as_lark, check_quickly
 from foveal.formats.tokenizer_files import TokenizerFiles
 from foveal.formats.vocabulary import portable_loader
 from foveal.records import Grammar
@@ -129,6 +129,11 @@ class GrammarCompiler:
                 return [*isolated_matchers(compiled, count, end)]
             except ProcessDied:  # Something else has killed it.
                 return [*isolated_matchers(self._isolate(grammar), count, end)]
+        if compiled.is_fragile:  # The request gets a lexer of its own, so that its panic can fail no other.
+            compiled = compile_lark(as_lark(grammar), self.vocabulary())
+        elif compiled.is_broken():
+            compiled = compile_lark(as_lark(grammar), self.vocabulary())
+            self._remember(grammar, compiled)
         matchers: list[AnyMatcher] = []
         for _ in range(count):
             raise_if_cancelled()

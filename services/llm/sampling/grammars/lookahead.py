@@ -1,6 +1,7 @@
 """Drafts under a grammar: the tokens that it forces or allows next, with the mask that follows each."""
 
 import math
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from foveal.errors import InvalidRequest
 from foveal.services.llm.sampling.grammars.matcher import SLOW_MASK_SECONDS, Matcher, MatcherState
 
 Guess = tuple[int, float]  # A token, and the estimated probability that it is accepted.
-_REST_SECONDS = 0.004  # A matcher rests for one token for each of these that a mask ahead has taken.
+_REST_SECONDS = 0.001  # After a walk, a matcher lets one token pass for each of these that its copy and last mask took.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +37,13 @@ def next_guess(state: MatcherState, proposed: Sequence[Guess]) -> Guess | None:
 def look_ahead(matcher: Matcher, proposed: Sequence[Guess], most: int) -> Lookahead:
     """Walk a copy of the matcher along at most `most` tokens.
 
-    A copy needs no rollback, which llguidance lacks for some grammars, and a wrong guess that takes it past one of
-    llguidance's limits cannot fail the request.
+    The matcher itself needs no rollback, and stays sound if a wrong guess takes the copy past a limit of the parser.
     """
     found = Lookahead([], [])
-    matcher.rest = math.inf  # So a slow walk holds only one thread.
+    matcher.rest = math.inf  # No second walk starts while this one runs, so slow ones cannot take all the threads.
+    began = time.thread_time()
     twin = matcher.copy()
+    copying = time.thread_time() - began  # It grows with the answer.
     twin.seconds = 0
     with suppress(InvalidRequest):
         state = twin.state()
@@ -55,5 +57,5 @@ def look_ahead(matcher: Matcher, proposed: Sequence[Guess], most: int) -> Lookah
             state = twin.state()
             found.guesses.append(guess)
             found.states.append(state)
-    matcher.rest = twin.seconds // _REST_SECONDS
+    matcher.rest = (copying + twin.seconds) // _REST_SECONDS
     return found

@@ -1,6 +1,8 @@
 """A sequence's state in its grammar, computed in this process."""
 
 import copy
+import math
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -24,6 +26,8 @@ _UNNAMED_LIMITS = {
     f"{LLParserLimits().initial_lexer_fuel} expressions at first, and {LLParserLimits().step_lexer_fuel} for a token.",
 }
 SLOW_MASK_SECONDS = 0.002  # Most masks take a tenth of this. An ambiguous grammar's can take ten times as long.
+# Lexemes with these options need llguidance to take bytes back, and some of their paths make it panic.
+_FRAGILE = re.compile(r"\b(stop|max_tokens)\s*[=#/]")
 _ALLOWED = 200  # A token's byte in llguidance's mask.
 
 
@@ -49,16 +53,20 @@ class MatcherState:
 
 
 class Matcher:
-    """One sequence's state in its grammar."""
+    """One sequence's state in its grammar.
 
-    def __init__(self, matcher: LLMatcher, end: int) -> None:
+    Copies share llguidance's lexer and its lock, so a panic in one breaks them all.
+    """
+
+    def __init__(self, matcher: LLMatcher, end: int, is_fragile: bool = False) -> None:
+        self.is_fragile = is_fragile  # Whether a token that its mask allows may cause a panic.
         self._matcher = matcher
         self._end = end
         self._mask: bytes | None = None  # For the next token, once it is computed.
         self.seconds = 0.0  # The CPU time that the latest mask took.
         self._computing = threading.Lock()
         self.has_mask = False  # Whether `compute_mask` would return at once.
-        self.rest = 0.0  # After a slow look ahead, the tokens to let pass before the next.
+        self.rest = math.inf if is_fragile else 0.0  # The tokens to let pass before it looks ahead for a draft.
 
     def copy(self) -> "Matcher":
         with self._computing:
@@ -66,6 +74,12 @@ class Matcher:
             twin._matcher = self._matcher.deep_copy()
         twin._computing = threading.Lock()
         return twin
+
+    def is_broken(self) -> bool:
+        """Whether one of its copies has panicked. Validating a token is the cheapest call that takes their lock."""
+        probe = self.copy()._matcher
+        probe.validate_tokens([0])
+        return probe.is_error()
 
     @property
     def has_slow_mask_ahead(self) -> bool:
@@ -121,7 +135,7 @@ def compile_lark(lark: str, vocabulary: LLTokenizer) -> Matcher:
     matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
     if matcher.is_error():
         raise refusal(matcher.get_error())
-    start = Matcher(matcher, vocabulary.eos_token)
+    start = Matcher(matcher, vocabulary.eos_token, bool(_FRAGILE.search(lark)))
     start.compute_mask()  # Every copy then has it.
     return start
 

@@ -69,7 +69,6 @@ def test_the_ngram_ban_comes_from_vllm_xargs(tiny_stack):
         ({"repetition_detection": {"max_pattern_size": 3}}, "repetition_detection", "min_count from 2"),
         ({"repetition_detection": DETECTION | {"min_pattern_size": 9}}, "repetition_detection", "min_pattern_size <="),
         ({"repetition_detection": {"max_size": 3}}, "repetition_detection", "'max_size' is not supported"),
-        ({"prediction": {"type": "content", "content": "a" * (MAX_PREDICTION_CHARACTERS + 1)}}, "prediction", "262144"),
         ({"prediction": {"type": "content", "content": [{"type": "image_url"}]}}, "prediction.content[0]", "text"),
     ],
 )
@@ -103,6 +102,16 @@ def test_a_prediction_changes_no_text_and_shows_in_the_usage(tiny_stack, tiny_vl
 
     cut = tiny_stack.chat(HELLO, stop=text[middle - 20 : middle], **options).usage
     assert 0 < cut.completion_tokens_details.accepted_prediction_tokens <= cut.completion_tokens < 40
+
+
+def test_a_prediction_that_is_too_long_or_has_several_prompts_is_no_error(tiny_stack):
+    options = {"model": tiny_stack.model, "max_tokens": 4, "temperature": 0}
+    fields = {"prediction": {"type": "content", "content": "a" * (MAX_PREDICTION_CHARACTERS + 1)}}
+    for prompt in ("A", ["A", "B"]):
+        plain = tiny_stack.client.completions.create(prompt=prompt, **options)
+        assert (
+            tiny_stack.client.completions.create(prompt=prompt, extra_body=fields, **options).choices == plain.choices
+        )
 
 
 def test_a_max_tokens_of_the_whole_context_or_more_means_as_many_as_fit(tiny_stack):

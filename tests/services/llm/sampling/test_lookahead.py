@@ -1,13 +1,19 @@
 """Drafts under a grammar give the tokens of an engine that drafts nothing."""
 
 import json
+import math
+import re
+from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from foveal.errors import InvalidRequest
 from foveal.kernels.reference import Kernels
 from foveal.records import FinishReason, Grammar, NgramBan
 from foveal.services.llm.sampling.grammars import lookahead, masks
+from foveal.services.llm.sampling.grammars.compiler import GrammarCompiler
 from foveal.services.llm.sampling.grammars.lookahead import look_ahead
 from support.checkpoints import tiny_llama
 from support.decoders import request
@@ -20,10 +26,8 @@ FIELDS = {
     "method_of_payment": {"enum": ["cash on delivery", "card at the counter"]},
 }
 RECEIPT = Grammar(json.dumps({"properties": FIELDS, "required": [*FIELDS], "type": "object"}))
-# llguidance cannot roll back a grammar that has a lexeme with a limit on its tokens.
-LIMITED = Grammar(
-    lark='start: "The first word is " word ", and that is all there is to say."\nword[max_tokens=2]: /[a-z]+/'
-)
+SENTENCE = Grammar(lark='start: "The first word is " /[a-z]{2,5}/ ", and that is all there is to say."')
+FRAGILE = Grammar(lark='start: "yes" /[0-9]/ "!" | "no" b "end"\nb[stop="</a>"]: /[a-z]{0,4}/')
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,7 @@ async def without_drafts(driver, asked):
 async def test_forced_tokens_take_no_steps_and_need_no_flag(llama):
     async with running(llama) as driver:
         scheduler = driver.engine.scheduler
-        for grammar in (RECEIPT, LIMITED):
+        for grammar in (RECEIPT, SENTENCE):
             for sampling in ({}, {"temperature": 1, "n": 3, "logprobs": 1, "ngram_ban": NgramBan(2), "min_tokens": 9}):
                 asked = request((1, 2, 3), grammar=grammar, max_tokens=100, stop_token_ids=(2,), **sampling)
                 plain = await without_drafts(driver, asked)
@@ -90,3 +94,32 @@ def test_a_guess_that_breaks_the_grammars_limits_leaves_its_matcher_as_it_was(sm
     assert len(look_ahead(matcher, guesses, len(guesses)).guesses) < len(guesses)
     assert matcher.state() == before
     assert matcher.rest < 1
+
+
+def write(matcher, tokens):
+    for token in tokens:
+        matcher.compute_mask()
+        matcher.consume(token)
+    matcher.compute_mask()
+
+
+@pytest.mark.parametrize("foreseen", [True, False])
+async def test_a_panic_in_llguidance_fails_no_other_request(smollm, monkeypatch, foreseen):
+    if not foreseen:
+        monkeypatch.setattr("foveal.services.llm.sampling.grammars.matcher._FRAGILE", re.compile("never"))
+    with closing(GrammarCompiler(smollm, 0)) as compiler:
+        (first,), (meanwhile,) = await compiler.matchers(FRAGILE, 1), await compiler.matchers(FRAGILE, 1)
+        assert first.rest == (math.inf if foreseen else 0)  # So no guess can cause the panic.
+        with pytest.raises(InvalidRequest, match="panic"):
+            write(first, [*smollm.tokenizer.encode("no"), *smollm.tokenizer.encode("gist")])
+        (later,) = await compiler.matchers(FRAGILE, 1)
+    for matcher in (later, meanwhile) if foreseen else (later,):
+        write(matcher, smollm.tokenizer.encode("yes1!"))
+        assert matcher.complete
+
+
+def test_a_slow_copy_makes_a_matcher_rest(smollm, monkeypatch):
+    (matcher,) = local_matchers(smollm, 0, SENTENCE, 1)
+    monkeypatch.setattr(lookahead, "time", SimpleNamespace(thread_time=iter([0, 35]).__next__))
+    assert look_ahead(matcher, [], 2).guesses
+    assert matcher.rest == 3

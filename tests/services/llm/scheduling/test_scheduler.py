@@ -1,11 +1,13 @@
 """The scheduler, driving a stand-in model whose every token depends on all that its KV blocks hold."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from foveal.services.llm.sizing import _DRAFT_SLOWDOWN
 from support.scheduling import BLOCK, SLOT, Simulation, answer, sequence
 
 parts = st.lists(st.sampled_from(["a", "b", "A", [1], [1, 2, 3], [SLOT] * 5, [1] * 8]), min_size=1, max_size=3)
@@ -232,3 +234,15 @@ def test_a_prompt_does_not_wait_for_all_the_prefill_before_it(client, long_promp
     for _ in range(5):
         simulation.step()
     assert late.generated
+
+
+@pytest.mark.parametrize(("others", "acceptance", "drafts"), [(0, 0.66, True), (0, 0.4, False), (3, 0.99, False)])
+def test_where_a_draft_slows_a_step_it_must_pay_for_every_stream(others, acceptance, drafts):
+    """An acceptance of 0.66 gives 2.9 tokens a step."""
+    simulation = Simulation(step_tokens=64, beside_streams=64, drafts=64, overhead=64)
+    scheduler = simulation.scheduler
+    scheduler.limits = replace(scheduler.limits, ngram_drafts=False, draft_slowdown=_DRAFT_SLOWDOWN)
+    simulation.add(first := sequence([1, 2], max_tokens=20), *(sequence([5], max_tokens=20) for _ in range(others)))
+    first.proposer = SimpleNamespace(follow=lambda _: None, guess=lambda _: 1, acceptance=lambda _: acceptance)
+    simulation.step()
+    assert any(chunk.draft for chunk in simulation.step()) == drafts
