@@ -226,3 +226,10 @@ def test_the_hashes_in_asked_stay_the_same_and_a_later_version_is_left_alone(inb
     batch.output.write_text(later := json.dumps(line | {"asked": {"version": 2}}))
     assert "A later release" in inbox.run(*ASK).failure
     assert batch.output.read_text() == later
+
+
+def test_an_answer_that_a_content_filter_ended_is_cut(inbox, scripted):
+    inbox.put("good")
+    scripted.answer = lambda _: (200, {"choices": [{"message": {"content": ""}, "finish_reason": "content_filter"}]})
+    inbox.run(*ASK)
+    assert inbox.table("answer", "status") == [("", "cut")]

@@ -80,7 +80,8 @@ class Attachment:
         if self.pdf:
             self._draw(self.pdf, _default_size).save(out, "PNG", compress_level=1)
         else:
-            with Image.open(self.path, formats=["TIFF"]) as image:
+            # Given a path, Pillow maps an uncompressed page into memory, and scrambles it if it is rotated.
+            with self.path.open("rb") as file, Image.open(file, formats=["TIFF"]) as image:
                 image.seek(self.page - 1)
                 image.copy().save(out, "TIFF", compression="tiff_lzw")
         return out.getvalue()

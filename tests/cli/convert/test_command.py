@@ -103,8 +103,8 @@ def test_html_and_json_come_from_the_same_reading(convert, server):
     assert convert("report.pdf").failure is None
     assert convert("report.pdf", "--format", "html,json").failure is None
     assert len(server.bodies) == 2
-    assert read("report.md").startswith("<!-- page 1 -->\n\nInvoice 20240117\n\n# A & B\n\n|")
-    assert "manual" not in read("report.md") + read("report.html")
+    assert read("report.md").startswith("<!-- page 1 -->\n\nInvoice 20240117\n\nA manual 1\n\n# A & B\n\n|")
+    assert read("report.md").count("manual") == read("report.html").count("manual") == 1
     assert read("report.html").count("<h1>A &amp; B</h1>") == 2
     document = json.loads(read("report.json"))
     assert (document["version"], document["source"]) == (1, "report.pdf")
@@ -152,7 +152,11 @@ def test_pictures_reach_the_model_as_a_person_sees_them(convert, server):
     put("in/scan.tiff", saved(noise(40, 30), "TIFF", save_all=True, append_images=[noise(20, 50)]))
     put("in/large.webp", saved(noise(32, 8).resize((3080, 770)), "WEBP"))
     put("in/blank.png", saved(Image.new("RGB", (40, 30), "white")))
-    assert convert("in").failure is None
+    sideways = {"tiffinfo": {274: 6}, "dpi": (200, 100), "save_all": True, "append_images": [noise(9, 9).convert("L")]}
+    put("in/turned\x1b.tif", saved(noise(40, 30).convert("L"), "TIFF", **sideways))
+    assert convert("in", "--format", "md,html").failure is None
+    assert "\n30x20 " in read("turned\x1b.md")
+    assert "\x1b" not in read("turned\x1b.html")
     assert read("phone.md").startswith("30x40")
     assert read("clear.md") == "40x30 255\n"
     assert read("deep.md") == "40x30 128\n"
@@ -195,6 +199,7 @@ def test_a_later_run_does_not_replace_another_file_s_output(convert):
     for name in ("one/report.pdf", "two/report.pdf"):
         put(name, strip(name))
         assert convert(name).failure is None
+        Path(name).unlink()
     assert (read("report.md"), read("report.pdf.md")) == ("one/report.pdf\n", "two/report.pdf\n")
 
 
@@ -224,13 +229,16 @@ def test_a_killed_run_resumes_and_pays_for_no_finished_page(convert, server):
     assert read("report.md") == numbered_text(1, 2, 3, 4)
 
 
-def test_a_changed_input_or_model_is_read_again_and_an_edited_output_is_otherwise_kept(convert, server):
+def test_a_changed_input_or_model_is_read_again_and_an_edited_output_is_kept(convert, server):
     put("a.pdf", strip("Before."))
     convert("a.pdf")
     put("out/a.md", b"Corrected.")
     convert("a.pdf")
     assert (read("a.md"), len(server.bodies)) == ("Corrected.", 1)
     put("a.pdf", strip("After."))
+    assert "has been edited" in convert("a.pdf").err
+    assert read("a.md") == "Corrected."
+    Path("out/a.md").unlink()
     convert("a.pdf")
     assert read("a.md") == "After.\n"
     server.cards[0]["root"] = "someone/granite-docling-258M-tuned"
@@ -358,9 +366,46 @@ def test_a_page_that_no_reading_finishes_keeps_its_good_text_and_gets_the_text_l
     assert CLOSING in after
 
 
-def test_an_empty_answer_for_a_page_of_text_is_a_failure(convert, server, page):
-    server.answer = lambda _: "<doctag>"
-    assert "left out much of the page" in convert(page).err
+@pytest.mark.parametrize("is_scan", [False, True])
+@pytest.mark.parametrize(
+    "answers",
+    [["<doctag>"], [element("page_footer", "3")], [looping, element("text", "Screenshot")]],
+    ids=["nothing", "a footer", "a word after a loop"],
+)
+def test_an_answer_with_next_to_nothing_is_a_failure(convert, server, answers, is_scan):
+    text = partial(pdfs.pdf, f"{OPENING}\n{CLOSING}", size=(900, 150))
+    put("page.pdf", strip(noise(90, 10)) if is_scan else text())
+    script = chain(answers, repeat(answers[-1]))
+    server.answer = lambda _: answer() if callable(answer := next(script)) else answer
+    assert convert("page.pdf").failure == 1
+    assert "Screenshot" not in read("page.md")
+
+
+def test_a_rerun_that_does_worse_keeps_the_good_text_and_repairs_by_hand(convert, server):
+    put("scan.png", saved(noise(90, 10)))
+    server.answer = looping
+    convert("scan.png", "--format", "md,json")
+    put("out/scan.md", b"Repaired.")
+    server.answer = lambda _: (400, {})
+    assert "has been edited" in convert("scan.png", "--format", "md,json").err
+    assert read("scan.md") == "Repaired."
+    assert OPENING in read("scan.json")
+
+
+def test_only_page_numbers_and_repeats_leave_the_margins(convert, server):
+    put("a.pdf", numbered(2))
+
+    def answer(body):
+        n = page_number(body)
+        margins = [f"Invoice 100{n}", f"1{n}/2024", f"$ 45{n}", "IBAN DE89", f"Page {n} of 2", f"- {n} -"]
+        return "".join(element("page_footer", text) for text in margins) + element("text", "Body")
+
+    server.answer = answer
+    convert("a.pdf")
+    assert [page.split("\n\n")[1:-1] for page in read("a.md").split("Body")[:2]] == [
+        ["Invoice 1001", "11/2024", "$ 451", "IBAN DE89"],
+        ["<!-- page 2 -->", "Invoice 1002", "12/2024", "$ 452"],
+    ]
 
 
 @pytest.mark.parametrize(("is_scan", "readings"), [(False, 1), (True, 2)])

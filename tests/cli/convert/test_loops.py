@@ -73,6 +73,8 @@ LOOPS = {
     "grounded lines": lambda: (
         f"<|ref|>text<|/ref|><|det|>[[100, {80 + 20 * n}, 900, {96 + 20 * n}]]<|/det|>\n{LINE}\n\n" for n in count()
     ),
+    "decimals": lambda: (f"{n / 10}, " for n in count()),
+    "random years": lambda: (f"{1000 + n}, " for n in random_numbers()),
     "Chinese": lambda: repeat("这是一个不断重复的句子。"),
 }
 
@@ -110,8 +112,23 @@ def as_lines(lines):
         ([LINE] * 40, as_lines([LINE] * 40)),
         ([PARAGRAPH] * 2, as_lines([PARAGRAPH] * 2)),
         (CONTENTS, as_lines(CONTENTS)),
+        (["N/A"] * 30 + ["0"] * 30 + ["Yes"] * 30, table(*[["N/A", "0", "Yes"]] * 30)),
+        (["0x00, " * 8] * 8, element("code", "0x00, " * 64)),
+        (["_" * 80] * 4, f"{'_' * 80}\n\n" * 4 + "Signed here."),
     ],
-    ids=["zeros", "Markdown zeros", "figures", "steps", "Markdown steps", "lines", "paragraphs", "contents"],
+    ids=[
+        "zeros",
+        "Markdown zeros",
+        "figures",
+        "steps",
+        "Markdown steps",
+        "lines",
+        "paragraphs",
+        "contents",
+        "by column",
+        "bytes",
+        "form",
+    ],
 )
 def test_what_truly_repeats_survives(tokenizer, lines, answer):
     assert feed(tokenizer, PageLoopDetector("\n".join([OPENING, *lines]), ink(lines)), GOOD + answer)[0] is None
@@ -138,6 +155,12 @@ def test_a_table_that_runs_past_its_true_end_is_cut_there(tokenizer):
 def test_a_table_that_is_a_picture_in_a_page_of_text_is_not_judged_by_that_text(tokenizer):
     detector = PageLoopDetector(OPENING, ink(PROSE), is_patient=True)
     assert feed(tokenizer, detector, GOOD + table(*ZEROS))[0] is None
+
+
+def test_rows_of_figures_that_the_text_layer_lacks_are_doubted_early(tokenizer):
+    loop, wasted = feed(tokenizer, PageLoopDetector(OPENING, ink(PROSE)), GOOD + table(*FIGURES))
+    assert not loop.is_certain
+    assert wasted < 300
 
 
 def test_even_a_patient_reading_ends_when_the_page_has_no_room_for_more(tokenizer):

@@ -18,7 +18,7 @@ def written(answer, as_html=False):
 
 def shown(text):
     """What a reader of the Markdown sees."""
-    return html.unescape(re.sub(r"<[^>]*>", "", MarkdownIt().enable("table").render(text))).strip()
+    return html.unescape(re.sub(r"<[^>]*>", "", MarkdownIt().enable(["table", "strikethrough"]).render(text))).strip()
 
 
 def test_code_arrives_intact_with_its_language():
@@ -29,9 +29,11 @@ def test_code_arrives_intact_with_its_language():
 
 def test_a_formula_arrives_intact():
     formula = r"a_{i} <b \cdot c> \frac{x_1}{y_2}"
-    assert written(element("formula", formula)) == f"$${formula}$$"
+    assert written(element("formula", formula)) == f"$${formula.replace('<b', '< b')}$$"
     assert "<mfrac>" in written(element("formula", formula), as_html=True)
-    assert written(element("text", r"Let $x_{1} <y_{2}$ hold")) == r"Let $x_{1} <y_{2}$ hold"
+    assert written(element("text", r"Let $x_{1} <y_{2}$ hold")) == r"Let $x_{1} < y_{2}$ hold"
+    assert r"$\vert{}x\vert{}$" in written(table(["$|x|$"]))
+    assert "<img" not in written(element("text", "$<img src=x>$"))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,10 @@ def test_a_formula_arrives_intact():
         "Use <file> or <title>, as in <b>this</b>",
         "__init__ and *ptr or **argv",
         "# not a heading",
+        "- 5 degrees",
+        "* Prices exclude VAT",
+        "a ~~b~~ c",
+        "Set $HOME/<user>/bin:$PATH",
         "&lt; is ![an](http://entity) `quoted' `twice'",
         r"C:\*.txt and \\host",
         "$5 <script>alert(1)</script> $ each",
@@ -66,7 +72,17 @@ def test_a_table_keeps_its_cells_spans_and_caption():
         ["a&#124;b", "<5", "x > 1"],
         ["", "0.10", ""],
     ]
-    assert '<td colspan="2">Limits</td>' in written(answer, as_html=True)
+    assert '<th colspan="2">Limits</th></tr><tr><td>' in written(answer, as_html=True)
+
+
+def test_html_shows_which_boxes_are_ticked():
+    answer = element("checkbox_selected", "Yes") + element("checkbox_unselected", "No")
+    assert written(answer, as_html=True) == "<p>☑ Yes</p>\n\n<p>☐ No</p>"
+
+
+def test_a_markdown_model_s_formula_of_several_lines_stays_whole_in_html():
+    formula = "$$\na\n=\nc\n- b\n$$"
+    assert markdown.blocks(f"So\n{formula}\nholds", True)[0].text == f"<p>So</p>\n<p>{formula}</p>\n<p>holds</p>"
 
 
 def test_lists_keep_their_numbers_and_what_is_nested_in_them():

@@ -15,6 +15,7 @@ _REPETITION = "Cut short, because it kept repeating itself"
 _CUTS = {
     **dict.fromkeys(("length", "max_tokens", "model_context_window_exceeded"), _LENGTH),
     "repetition": _REPETITION,
+    "content_filter": "Cut short by a content filter",
 }
 
 

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO
 
 from foveal.cli.batch.items import ID_PREFIX, Json
 from foveal.cli.errors import CommandError
+from foveal.cli.replacing import replacing
 
 _LINE_PREFIX = f'{{"id": "{ID_PREFIX}'.encode()
 _VERSION = 1  # Of a line's `asked` field.
@@ -128,20 +128,16 @@ class Results:
         """
         if not (dropped or asked):
             return
-        real = self.path.resolve()
-        copy = self._lock(draft := real.with_name(f".{real.name}.new"))
-        shutil.copymode(real, draft)
-        copy.truncate(0)
-        lines = [line for line in self.lines if line not in dropped]
-        sizes = []
-        for line in lines:
-            text = self._bytes(line).removesuffix(b"\n")
-            if line in asked:
-                text = json.dumps(json.loads(text) | {"asked": asked[line].json()}).encode()
-            sizes.append(copy.write(text + b"\n"))
-        copy.flush()
-        os.fsync(copy.fileno())
-        draft.replace(real)
+        with replacing(self.path) as draft:
+            copy = self._lock(draft)
+            lines = [line for line in self.lines if line not in dropped]
+            sizes = []
+            for line in lines:
+                text = self._bytes(line).removesuffix(b"\n")
+                if line in asked:
+                    text = json.dumps(json.loads(text) | {"asked": asked[line].json()}).encode()
+                sizes.append(copy.write(text + b"\n"))
+            copy.flush()
         self._file = copy
         self.lines = lines
         self._end = 0

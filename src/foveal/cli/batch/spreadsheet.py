@@ -3,11 +3,11 @@
 import csv
 import math
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from foveal.cli.errors import CommandError
+from foveal.cli.replacing import replacing
 from foveal.cli.terminal import escape_controls
 
 Cell = str | int | float | bool | None
@@ -32,18 +32,11 @@ _XLSX_ESCAPE = re.compile(r"_(?=x[0-9A-Fa-f]{4}_)")  # Excel would read _x0041_ 
 
 def write_spreadsheet(path: Path, rows: Iterable[list[Cell]]) -> None:
     """The first row is the header. The file is replaced at once, so a reader never sees half of it."""
-    real = path.resolve()
-    draft = real.with_name(f".{real.name}.new")
     try:
-        draft.touch()
-        if real.exists():
-            shutil.copymode(real, draft)
-        (_write_xlsx if path.suffix.lower() == ".xlsx" else _write_csv)(draft, rows)
-        draft.replace(real)
+        with replacing(path) as draft:
+            (_write_xlsx if path.suffix.lower() == ".xlsx" else _write_csv)(draft, rows)
     except OSError as error:
         raise CommandError(f"{path} cannot be written: {error.strerror}. The output has every answer.") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _write_csv(path: Path, rows: Iterable[list[Cell]]) -> None:

@@ -14,7 +14,7 @@ from foveal.cli.convert.model import ServedModel
 from foveal.cli.convert.names import output_names, source_of
 from foveal.cli.convert.outputs import Output
 from foveal.cli.convert.pages import Page
-from foveal.cli.convert.reader import PageReader
+from foveal.cli.convert.reader import PageReader, word_counts
 from foveal.cli.convert.recipes import OcrRecipe
 from foveal.cli.convert.store import Store
 from foveal.cli.errors import CommandError
@@ -94,7 +94,9 @@ class Conversion:
         return await PageReader(sender, model, text_layer, on_token).read(whole) if whole else Page()
 
     def _record(self, document: Document, number: int, page: Page) -> None:
-        self._store.add_page(document.content, self._settings, number, page)
+        earlier = self._store.page(document.content, self._settings, number)
+        if not page.failure or word_counts(page.transcripts).total() >= word_counts(earlier.transcripts).total():
+            self._store.add_page(document.content, self._settings, number, page)
         self._unread[document].remove(number)
         if page.failure:
             self.failed_pages += 1
@@ -106,12 +108,17 @@ class Conversion:
         load = partial(store.page, document.content, self._settings)
         output = Output(document, self._checkpoint, self._recipe.markup, load)
         signature = _digest(document.content, self._settings, list(document.pages))
+        has_failed = document in self._failed
         for suffix in self._formats:
             file = f"{self.names[document]}.{suffix}"
-            if store.signature(file) != signature or not (store.folder / file).exists():
-                store.add_file(file, source_of(document), document.content, "")  # Ours, even if the run is killed now.
-                output.write(store.folder / file)
-            store.add_file(file, source_of(document), document.content, "" if document in self._failed else signature)
+            path = store.folder / file
+            if store.signature(file) == signature and path.exists():
+                continue
+            if store.is_edited(file):
+                say_above_bar(f"{path} has been edited, so it is left as it is. Delete it to have it written again.")
+                continue
+            with store.writing(file, source_of(document), document.content, "" if has_failed else signature):
+                output.write(path)
 
 
 def _digest(*values: object) -> str:

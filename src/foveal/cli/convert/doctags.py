@@ -11,9 +11,9 @@ from itertools import groupby
 
 from docling_core.transforms.serializer.html import HTMLDocSerializer
 from docling_core.transforms.serializer.markdown import MarkdownDocSerializer, MarkdownParams
-from docling_core.types.doc.document import CodeItem, DoclingDocument, DocTagsDocument, FormulaItem, ListItem
+from docling_core.types.doc import CodeItem, DoclingDocument, DocTagsDocument, FormulaItem, ListItem
 
-from foveal.cli.convert.markdown import escape
+from foveal.cli.convert.markdown import escape, escape_formula
 from foveal.cli.convert.pages import Box, PageBlock
 
 MARGINS = ("page_header", "page_footer")
@@ -26,6 +26,7 @@ _FRAMES = ("otsl", "document_index", "picture", "chart")  # These may have cells
 _LISTS = ("ordered_list", "unordered_list")
 _FILLED_CELLS = ("fcel", "ched", "rhed", "srow")
 _CELLS = (*_FILLED_CELLS, "ecel", "lcel", "ucel", "xcel", "nl")
+_CHECKBOXES = {"checkbox_selected": "☑", "checkbox_unselected": "☐"}
 _TAG = re.compile(r"<(/?)([a-z][a-z_\d]*)>")
 _ELEMENT_FOLLOWS = re.compile(r"\s*(\Z|</doctag>|</(un)?ordered_list>|(<(un)?ordered_list>)?<\w+><loc_)")
 _LANGUAGE = re.compile(r"\s*<_([^<>\n]{1,30})_>")
@@ -181,9 +182,15 @@ def _load(group: list[_Element], as_html: bool) -> DoclingDocument:
             item.marker = f"{marker[1]}." if marker[1] else item.marker  # The list may have begun on an earlier page.
         if isinstance(item, CodeItem):
             item.text = element.text.strip("\n").rstrip() if "\n" in item.text else item.text
-        elif not (as_html or isinstance(item, FormulaItem)):
-            item.text = escape(item.text)
+        elif not as_html:
+            item.text = escape_formula(item.text) if isinstance(item, FormulaItem) else escape(item.text)
+        elif element.tag in _CHECKBOXES:
+            item.text = f"{_CHECKBOXES[element.tag]} {item.text}"
+    tags_with_text = (tag for tag, text in group[0].cells if text.strip())
     for cell in (cell for table in document.tables for cell in table.data.table_cells):
+        tag = next(tags_with_text, "") if cell.text else ""
+        cell.column_header = as_html and tag == "ched"  # Markdown has one header row, and would merge several.
+        cell.row_header = as_html and tag in ("rhed", "srow")
         cell.text = cell.text.replace(_HIDDEN_BRACKET, "<")
         cell.text = cell.text if as_html else escape(cell.text, is_cell=True)
     return document

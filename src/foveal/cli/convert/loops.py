@@ -18,6 +18,7 @@ _SUSPECT_TOKENS = 150
 _CHECK_TOKENS = 12  # Tokens between checks.
 _BOXES_COMPARED = 6
 _MOST_COLUMNS = 100
+_TOKENS_IN_A_LINE = 20  # Of the lowest lines, of which a real one takes several.
 # What leaders and rules are drawn with. In a table, a leader may run on through cell after cell.
 _FILLER = re.compile(r"[\s.·•∙⋅…‥_=~*\u2010-\u2015\u2500-]+|<fcel>")
 _CELL = re.compile(r"<([felux]cel|[cr]hed|srow|t[dh]\b.*)>|\|+|&")
@@ -127,9 +128,10 @@ class PageLoopDetector:
         boxes = self._repeated_boxes(repeat)
         if boxes and fmean(not _advances(box, before) for box, before, _ in boxes) > 0.5:
             return self._loop(repeat)
-        if self._layer_has_start_of(repeat, has_cells):
-            share = self._share_in_layer(tail, len(self._symbols), repeat.is_exact)
-            return None if share > 0.5 else self._loop(repeat, by_layer=True)
+        in_order = repeat.is_exact and not has_cells  # A text layer may give a table column by column.
+        if self._layer_has_start_of(repeat, has_cells, in_order):
+            share = self._share_in_layer(tail, len(self._symbols), in_order)
+            return None if share > 0.5 else self._loop(repeat, by_layer=True, in_order=in_order)
         if boxes and fmean(self._ink.looks_alike(box, twin) for box, _, twin in boxes) >= 0.5:
             self._vouched = tail
             return None
@@ -138,11 +140,20 @@ class PageLoopDetector:
             return self._loop(repeat)
         times = (len(self._symbols) - repeat.start) // repeat.period
         lines = sum(bool(_LINE_END.fullmatch(symbol.text)) for symbol in unit)
-        if not is_regular and (has_cells or not any(symbol.kind == "word" for symbol in unit)):
-            # Any table of figures has rows of one shape, and a page may have three such tables side by side.
-            return self._loop(repeat) if lines and times > 3 * self._ink.most_lines else None
-        if times > (self._ink.most_lines if lines else _MOST_COLUMNS if has_cells else 2):
+        is_figures = not is_regular and lines and (has_cells or not any(symbol.kind == "word" for symbol in unit))
+        if is_figures:
+            room = 3 * self._ink.most_lines  # A page may have three tables side by side.
+        elif lines:
+            room = self._ink.most_lines
+        elif has_cells:
+            room = _MOST_COLUMNS
+        else:
+            room = self._ink.most_lines * _TOKENS_IN_A_LINE // sum(symbol.tokens for symbol in unit)
+        if times > room:
             return self._loop(repeat)
+        # Any table of figures has rows of one shape. It is in doubt only if a text layer that has the rest lacks it.
+        if is_figures and self._share_in_layer(0, repeat.start, in_order=False) < 0.7:
+            return None
         return None if self._is_patient else Loop(self._loop(repeat).start, is_certain=False)
 
     def _repeated_boxes(self, repeat: _Repeat) -> list[tuple[Box, list[Box], Box]]:
@@ -160,13 +171,13 @@ class PageLoopDetector:
         found = [self._in_layer[index][in_order] for index in range(start, end) if index in self._in_layer]
         return fmean(found) if found else 0
 
-    def _layer_has_start_of(self, repeat: _Repeat, has_cells: bool) -> bool:
+    def _layer_has_start_of(self, repeat: _Repeat, has_cells: bool, in_order: bool) -> bool:
         """Whether the text layer can judge. It may be garbled or a mere stamp, and a table may be a pasted picture."""
         end = repeat.start + repeat.period
         if not any(index in self._in_layer for index in range(repeat.start, end)):
             return False
         # The second time counts too, since the words before the first may have been misread.
-        if any(self._share_in_layer(at, at + repeat.period, repeat.is_exact) >= 0.7 for at in (repeat.start, end)):
+        if any(self._share_in_layer(at, at + repeat.period, in_order) >= 0.7 for at in (repeat.start, end)):
             return True
         return not has_cells and self._share_in_layer(0, repeat.start, in_order=False) >= 0.7
 
@@ -179,7 +190,7 @@ class PageLoopDetector:
                 steady.append(last - before == before - first)
         return bool(steady) and fmean(steady) >= 0.9
 
-    def _loop(self, repeat: _Repeat, by_layer: bool = False) -> Loop:
+    def _loop(self, repeat: _Repeat, by_layer: bool = False, in_order: bool = False) -> Loop:
         """Keep the first of the repeats and those that the evidence vouches for, up to the end of a line."""
         count = len(self._symbols)
         period = repeat.period
@@ -190,7 +201,7 @@ class PageLoopDetector:
         )
         end = next(line_starts, repeat.start) + period
         while end + period < count and (
-            self._share_in_layer(end, end + period, repeat.is_exact) > 0.5 if by_layer else end < self._vouched
+            self._share_in_layer(end, end + period, in_order) > 0.5 if by_layer else end < self._vouched
         ):
             end += period
         return Loop(self._symbols[end].start)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
@@ -17,10 +18,11 @@ _LABELS = {"sub_title": "section_header", "image": "picture", "figure": "picture
 _WRAPPER = re.compile(r"(`{3,})(?:markdown|md)[ \t]*\n(.*?)(?:\n\1)?", re.DOTALL)
 _FRONT_MATTER = re.compile(r"\A---\nprimary_language:.*?\n---(\n|\Z)", re.DOTALL)  # olmOCR's notes about the page.
 _FORMULA = re.compile(r"\$\$.{1,4000}?\$\$|\$[^$\n]{1,400}\$(?!\d)|\\\(.{1,400}?\\\)|\\\[.{1,4000}?\\\]", re.DOTALL)
-_INLINE_MATH = re.compile(r"(\$(?!\s)[^$\n]{1,400}(?<!\s)\$(?!\d))")  # Pandoc's rule, which leaves prices out.
-_ALWAYS_MARKUP = re.compile(r"<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<=\])\(|\\(?=[!-/:-@\[-`{-~])")
+_INLINE_MATH = re.compile(r"(\$(?!\s)[^$\n]{1,400}(?<!\s)\$(?!\w))")  # Not prices, nor a shell's variables.
+_TAG_START = re.compile(r"<(?=[A-Za-z/!?])")
+_ALWAYS_MARKUP = re.compile(r"~(?=~)|<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<=\])\(|\\(?=[!-/:-@\[-`{-~])")
 _PAIRED_MARKUP = (re.compile(r"(?<![^\W_])_|_(?![^\W_])"), re.compile(r"(?<=\S)\*|\*(?=\S)"), re.compile("`"))
-_LINE_MARKUP = re.compile(r"^( *)(#(?=#{0,5}(?: |$))|>|~(?=~~)|[-=](?=[-= ]*$)|\[(?=[^\]\n]+\]:))", re.MULTILINE)
+_LINE_MARKUP = re.compile(r"^( *)(#(?=#{0,5}(?: |$))|>|[-+*](?= )|[-=](?=[-= ]*$)|\[(?=[^\]\n]+\]:))", re.MULTILINE)
 _SAFE_TAG = re.compile(r"<(/?(?:table|thead|tbody|tfoot|tr|td|th|caption|br|sub|sup|b|i|u|center))\b([^<>]*)>", re.I)
 _SPAN = re.compile(r"\b(colspan|rowspan)=[\"']?(\d{1,3})", re.IGNORECASE)
 
@@ -31,7 +33,14 @@ def escape(text: str, is_cell: bool = False) -> str:
     paired = [pattern for pattern in _PAIRED_MARKUP if len(pattern.findall(" ".join(pieces[::2]))) > 1]
     markup = re.compile("|".join(pattern.pattern for pattern in (_ALWAYS_MARKUP, *paired)))
     pieces[::2] = [markup.sub(r"\\\g<0>", piece) for piece in pieces[::2]]
+    pieces[1::2] = [escape_formula(piece, is_cell) for piece in pieces[1::2]]
     return "".join(pieces) if is_cell else _LINE_MARKUP.sub(r"\1\\\2", "".join(pieces))
+
+
+def escape_formula(latex: str, is_cell: bool = False) -> str:
+    """The same formula, with nothing that starts an HTML tag or ends a cell."""
+    latex = _TAG_START.sub("< ", latex)
+    return latex.replace("\\|", "\\Vert{}").replace("|", "\\vert{}") if is_cell else latex
 
 
 def plain_block(label: str, text: str, as_html: bool) -> PageBlock:
@@ -87,6 +96,22 @@ def _formula(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _display_formula(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    """Keep a formula of several lines together. Markdown would take a line such as `=` or `- b` for markup."""
+    start = state.bMarks[line] + state.tShift[line]
+    found = _FORMULA.match(state.src, start)
+    if not found or not (breaks := found[0].count("\n")) or line + breaks >= end_line or "\n\n" in found[0]:
+        return False
+    if not silent:
+        state.line = line + breaks + 1
+        state.push("paragraph_open", "p", 1)
+        inline = state.push("inline", "", 0)
+        inline.content = state.getLines(line, state.line, state.blkIndent, False).strip()
+        inline.children = []
+        state.push("paragraph_close", "p", -1)
+    return True
+
+
 def _raw_html(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
     """Let through the tags of tables and simple styles, with no attributes but spans. Any other HTML becomes text."""
     pieces = _SAFE_TAG.split(tokens[index].content)
@@ -102,6 +127,7 @@ def _picture(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
 
 
 _RENDERER = MarkdownIt("commonmark").enable("table")
+_RENDERER.block.ruler.before("table", "formula", _display_formula, {"alt": ["paragraph"]})
 _RENDERER.inline.ruler.before("escape", "formula", _formula)
 _RENDERER.add_render_rule("html_block", _raw_html)
 _RENDERER.add_render_rule("html_inline", _raw_html)

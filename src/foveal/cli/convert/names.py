@@ -22,7 +22,7 @@ def output_names(documents: Sequence[Document], formats: Sequence[str], store: S
 
     def is_free(name: str, document: Document) -> bool:
         source, content = owners.get(_folded(name), (None, ""))
-        if source and source != source_of(document) and content != document.content and source.exists():
+        if source and source != source_of(document) and content != document.content:
             return False
         files = [f"{name}.{suffix}" for suffix in formats]
         return all(store.signature(file) is not None or not os.path.lexists(store.folder / file) for file in files)

@@ -2,9 +2,7 @@
 
 import html
 import json
-import os
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,9 +12,15 @@ from foveal.cli.convert import markdown
 from foveal.cli.convert.documents import Document
 from foveal.cli.convert.pages import Page, PageBlock
 from foveal.cli.convert.recipes import Markup
+from foveal.cli.replacing import replacing
 from foveal.cli.terminal import escape_controls
 
 _JSON_VERSION = 1
+_PAGE_NUMBER = (
+    r"(?:[-\u2013] ?)?(?:page )?(?:(?P<page>\d{1,4})|[ivx]{1,6})"
+    r"(?: ?(?:/|of) ?(?P<count>\d{1,4}))?(?: ?[-\u2013])?"
+)
+_MOST_OFFSET = 40  # Between a page's place in the file and its printed number, as after a book's front matter.
 _FROM_LAYER = "The rest of the page is the PDF's own text, without its layout."
 _HTML_HEAD = """<!DOCTYPE html>
 <html>
@@ -48,21 +52,14 @@ class Output:
         """The suffix chooses the format. The file appears whole or not at all."""
         pieces = {".md": self._markdown, ".html": self._html, ".json": self._json}[path.suffix]()
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.new")
-        try:
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(pieces)
 
     def _markdown(self) -> Iterator[str]:
         separator = ""
         for number in self.document.pages:
             page = self.load(number)
-            texts = [block.text for block in self._blocks(page, as_html=False, without=self._running_texts)]
+            texts = [block.text for block in self._blocks(page, as_html=False, without=self._running_texts[number])]
             if page.failure:
                 texts.append(f"> **Page {number} failed.** {markdown.escape(_note(page), is_cell=True)}")
                 texts.append(markdown.plain_block("text_layer", page.text_layer, as_html=False).text)
@@ -73,10 +70,10 @@ class Output:
                 separator = "\n"
 
     def _html(self) -> Iterator[str]:
-        yield f"{_HTML_HEAD}<title>{html.escape(self.document.path.name)}</title>\n</head>\n<body>\n"
+        yield f"{_HTML_HEAD}<title>{html.escape(escape_controls(self.document.path.name))}</title>\n</head>\n<body>\n"
         for number in self.document.pages:
             page = self.load(number)
-            texts = [block.text for block in self._blocks(page, as_html=True, without=self._running_texts)]
+            texts = [block.text for block in self._blocks(page, as_html=True, without=self._running_texts[number])]
             if page.failure:
                 texts.append(f'<p class="failure"><b>Page {number} failed.</b> {html.escape(_note(page))}</p>')
                 texts.append(markdown.plain_block("text_layer", page.text_layer, as_html=True).text)
@@ -110,26 +107,31 @@ class Output:
                 yield _on_page(block, transcript.top, transcript.bottom)
 
     @cached_property
-    def _running_texts(self) -> frozenset[str]:
-        """Page numbers, and the headers and footers that are on several pages. Any other, like a letterhead, stays."""
+    def _running_texts(self) -> dict[int, frozenset[str]]:
+        """For each page, its number as printed, and the headers and footers that an earlier page has had."""
+        running = dict.fromkeys(self.document.pages, frozenset[str]())
         if self.markup != "doctags":
-            return frozenset()
+            return running
         from foveal.cli.convert import doctags
 
-        texts = [
-            text
-            for number in self.document.pages
-            for transcript in self.load(number).transcripts
-            for text in doctags.margin_texts(transcript.text)
-        ]
-        counts = Counter(map(_without_page_numbers, texts))
-        return frozenset(text for text in texts if not (rest := _without_page_numbers(text)) or counts[rest] > 1)
+        seen = {""}
+        for number in running:
+            texts = [text for each in self.load(number).transcripts for text in doctags.margin_texts(each.text)]
+            rests = {text: _without_page_number(text, number, self.document.page_count) for text in texts}
+            running[number] = frozenset(text for text, rest in rests.items() if rest in seen)
+            seen.update(rests.values())
+        return running
 
 
-def _without_page_numbers(text: str) -> str:
-    """Only a short number at either end counts, since an invoice's number in a header must stay."""
-    number = r"(page )?(\d{1,4}|[ivx]{1,6})( ?(/|of) ?\d{1,4})?"
-    return re.sub(rf"^\W*{number}\W*($|\s)|\s\W*{number}\W*$", "", text[:200].lower())
+def _without_page_number(text: str, page: int, page_count: int) -> str:
+    """Only a number at either end that is near the page's own counts, since an invoice's number or a sum must stay."""
+
+    def strip(found: re.Match[str]) -> str:
+        is_near = abs(int(found["page"] or page) - page) <= _MOST_OFFSET
+        return "" if is_near and int(found["count"] or 0) <= page_count + _MOST_OFFSET else found[0]
+
+    text = " ".join(text.lower().split())
+    return re.sub(rf" {_PAGE_NUMBER}$", strip, re.sub(rf"^{_PAGE_NUMBER}($| )", strip, text))
 
 
 def _on_page(block: PageBlock, band_top: float, band_bottom: float) -> PageBlock:

@@ -4,7 +4,7 @@ import io
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from foveal.cli.files import Attachment, reading
 from foveal.records import Size
@@ -50,6 +50,8 @@ def _pixel_shape(page: Attachment) -> float:
         with Image.open(file, formats=["TIFF"]) as tiff:
             tiff.seek(max(page.page - 1, 0))
             across, down = map(float, tiff.info.get("dpi", (1, 1)))
+            if tiff.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):  # It is stored on its side.
+                across, down = down, across
     return across / down if down > 0 and 0.25 <= across / down <= 4 else 1
 
 

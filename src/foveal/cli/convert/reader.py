@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,8 @@ _INCOMPLETE = "The model left out much of the page."
 _FILLER_BAN = {"vllm_xargs": {"ngram_size": 10, "window_size": 12}}
 _ONE_TOKEN_OF_A_NUMBER = {"max_tokens": 1, "structured_outputs": {"regex": " ?[0-9ivx].*"}}
 _LEADER = re.compile(r"(\. ?){5} ?(\d+|[ivx]+)\b")
+_MARGIN = re.compile(r"<(page_header|page_footer)>.*?</\1>", re.DOTALL)
+_FIGURE = re.compile(r"<picture>|<chart>|<\|ref\|>")
 _LEAST_SHARE = 0.85
 _FEWEST_WORDS = 20  # A text layer with fewer may be a stamp on a scan.
 
@@ -55,7 +57,7 @@ class PageReader:
                 if failure == _TOO_LONG and other_views is pictures.smaller:
                     continue
                 views = await asyncio.to_thread(other_views, whole) if other_views else [whole]
-                transcripts, problem = await self._read_views(views, is_retry=bool(failure))
+                transcripts, problem = await self._read_views(views, Ink(whole.png), is_retry=bool(failure))
                 if not problem:
                     return Page(tuple(transcripts))
                 failure = failure or problem
@@ -64,7 +66,7 @@ class PageReader:
         rest = text_not_in(self._text_layer, " ".join(transcript.text for transcript in self._best))
         return Page(tuple(self._best), failure, rest)
 
-    async def _read_views(self, views: list[View], is_retry: bool) -> tuple[list[Transcript], str]:
+    async def _read_views(self, views: list[View], ink: Ink, is_retry: bool) -> tuple[list[Transcript], str]:
         transcripts: list[Transcript] = []
         for view in views:
             answer = await self._ask(view)
@@ -79,7 +81,7 @@ class PageReader:
             if answer.failure:
                 self._is_patient |= answer.loop is not None and not answer.loop.is_certain
                 return transcripts, answer.failure
-        return transcripts, _INCOMPLETE if self._lacks_much(transcripts, is_retry) else ""
+        return transcripts, _INCOMPLETE if self._lacks_much(transcripts, ink, is_retry) else ""
 
     async def _go_on(self, view: View, begun: str) -> _Answer:
         """Continue after endless dots. The prefix cache has the picture and the good text, so this costs no tower.
@@ -96,22 +98,27 @@ class PageReader:
         return await self._ask(view, (await self._ask(view, begun, _ONE_TOKEN_OF_A_NUMBER)).text, _FILLER_BAN)
 
     def _keep_if_best(self, transcripts: list[Transcript]) -> None:
-        self._best = max(self._best, list(transcripts), key=lambda each: _words(each).total())
+        self._best = max(self._best, list(transcripts), key=lambda each: word_counts(each).total())
 
-    def _lacks_much(self, transcripts: list[Transcript], is_retry: bool) -> bool:
-        """A model may escape a loop by ending the page, so a retry must have most of the text layer's words.
+    def _lacks_much(self, transcripts: list[Transcript], ink: Ink, is_retry: bool) -> bool:
+        """A model may escape a loop by ending the page, so a retry must have most of the words that are known.
 
-        A first reading need only have some text, since a layer also has the labels in figures, which models skip.
+        A first reading need only have a body, since a text layer also has the labels in figures, which models skip.
         """
-        found = _words(transcripts)
+        found = word_counts(transcripts)
         layer = Counter(words(self._text_layer))
-        if layer.total() < _FEWEST_WORDS:
-            return is_retry and not found and bool(_words(self._best))
+        has_layer = layer.total() >= _FEWEST_WORDS
+        text = "".join(transcript.text for transcript in transcripts)
+        has_body = bool(words(_MARGIN.sub("", text))) or bool(_FIGURE.search(text))
+        if not has_body and (found.total() < layer.total() / 2 if has_layer else ink.has_more_than(found.total())):
+            return True
         if not is_retry:
-            return not found and not any("<picture>" in each.text or "<|ref|>" in each.text for each in transcripts)
-        shared = (found & layer).total()
-        is_garbled = shared < found.total() / 2
-        return shared < _LEAST_SHARE * layer.total() and not is_garbled
+            return False
+        best = word_counts(self._best)
+        is_garbled = best.total() >= _FEWEST_WORDS and (best & layer).total() < best.total() / 2
+        if has_layer and not is_garbled:
+            return (found & layer).total() < _LEAST_SHARE * layer.total()
+        return found.total() < best.total() / 2
 
     async def _ask(self, view: View, begun: str = "", fields: dict[str, Any] | None = None) -> _Answer:
         ban = self._model.recipe.ngram_ban
@@ -137,5 +144,5 @@ class PageReader:
         return await self._sender.stream(_ROUTE, request, read)
 
 
-def _words(transcripts: list[Transcript]) -> Counter[str]:
+def word_counts(transcripts: Iterable[Transcript]) -> Counter[str]:
     return Counter(word for transcript in transcripts for word in words(transcript.text))

@@ -1,5 +1,6 @@
 """What lets a run resume: the pages that have been read, and the files that have been written from them."""
 
+import hashlib
 import json
 import os
 import sqlite3
@@ -19,7 +20,7 @@ _VERSION = 1
 _SCHEMA = f"""
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS pages (content, settings, number, failure, page, PRIMARY KEY (content, settings, number));
-CREATE TABLE IF NOT EXISTS files (file PRIMARY KEY, source, content, signature);
+CREATE TABLE IF NOT EXISTS files (file PRIMARY KEY, source, content, signature, written);
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
@@ -71,8 +72,11 @@ class Store:
         self._run("INSERT OR REPLACE INTO pages VALUES (?, ?, ?, ?, ?)", *row)
 
     def page(self, content: str, settings: str, number: int) -> Page:
+        """It is empty if it has not been read."""
         statement = "SELECT page FROM pages WHERE content = ? AND settings = ? AND number = ?"
-        fields = json.loads(self._run(statement, content, settings, number)[0][0])
+        if not (rows := self._run(statement, content, settings, number)):
+            return Page()
+        fields = json.loads(rows[0][0])
         return Page(**fields | {"transcripts": tuple(Transcript(**each) for each in fields["transcripts"])})
 
     def owners(self) -> Iterator[tuple[str, Path, str]]:
@@ -81,14 +85,26 @@ class Store:
             yield os.fsdecode(file).rpartition(".")[0], Path(os.fsdecode(source)), content
 
     def signature(self, file: str) -> str | None:
-        """What the file was written from. It is empty while it is to be written, and None if the file is not ours."""
+        """What the file was written from. It is empty if that is to be done again, and None if the file is not ours."""
         rows = self._run("SELECT signature FROM files WHERE file = ?", os.fsencode(file))
         return rows[0][0] if rows else None
 
-    def add_file(self, file: str, source: Path, content: str, signature: str) -> None:
+    def is_edited(self, file: str) -> bool:
+        rows = self._run("SELECT written FROM files WHERE file = ? AND written != ''", os.fsencode(file))
+        return bool(rows) and (self.folder / file).exists() and rows[0][0] != self._hash(file)
+
+    @contextmanager
+    def writing(self, file: str, source: Path, content: str, signature: str) -> Iterator[None]:
+        """The file is recorded before it is written too, so that it is known as ours after a kill."""
         key = os.fsencode(file)
         self._replaced.update(old for (old,) in self._run("SELECT content FROM files WHERE file = ?", key))
-        self._run("INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?)", key, os.fsencode(source), content, signature)
+        self._run("INSERT OR REPLACE INTO files VALUES (?, ?, ?, '', '')", key, os.fsencode(source), content)
+        yield
+        self._run("UPDATE files SET signature = ?, written = ? WHERE file = ?", signature, self._hash(file), key)
+
+    def _hash(self, file: str) -> str:
+        with (self.folder / file).open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
 
     def _drop_replaced(self) -> None:
         """Drop the pages of documents that have changed since, unless another file was written from the same bytes."""

@@ -12,7 +12,7 @@ _SYMBOL = re.compile(
     r"|(?P<markup></?[|a-zA-Z][^<>\n]{0,40}>|(?<=<\|ref\|>)\w+|\\[a-zA-Z]{1,20})"
     r"|(?P<number>\d{1,9})"
     rf"|(?P<word>[{_UNSPACED}]|[^\W\d_{_UNSPACED}]{{1,24}})"
-    r"|(?P<other>(?P<mark>\S)(?P=mark)?|\n|[^\S\n]{2})"
+    r"|(?P<other>(?P<rule>[-_=*~\u2500])(?P=rule){0,7}|(?P<mark>\S)(?P=mark)?|\n|[^\S\n]{2})"
 )
 _UNFINISHED = re.compile(r"(<[^<>\n]{0,42}|\[\[[\d, ]{0,22}\]?)\Z")
 _LONGEST_UNFINISHED = 43
@@ -40,6 +40,8 @@ class Symbol(NamedTuple):
                 return min(len(self.text) // 4 + 1, 3)
             case "number":
                 return len(self.text)
+            case "other":
+                return 1
         return len(self.text.encode(errors="replace")) // 6 + 1
 
 
