@@ -152,8 +152,8 @@ template <class T>
 INLINE Vec exp2_near_zero(Vec f) {
   if constexpr (IS_BF16<T>)  // Within 8e-5.
     return ((0.05517167f * f + 0.24261115f) * f + 0.69326099f) * f + 0.99992807f;
-  Vec p = splat(1.32647274e-3f);  // A minimax polynomial, within 1e-7.
-  for (float c : {9.67151297e-3f, 5.55073375e-2f, 0.240222421f, 0.693146978f, 1.f}) p = p * f + c;
+  Vec p = splat(1.5403530e-4f);  // The Taylor series.
+  for (float c : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.f}) p = p * f + c;
   return p;
 }
 
