@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from foveal.records import MAX_PREDICTION_CHARACTERS
+
 Json = dict[str, Any]
 
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions")
 _GENERATING_ROUTES = (*_OPENAI_ROUTES, "/v1/responses", "/v1/messages")
-_MAX_PREDICTION_CHARS = 2**18  # The server refuses more.
 # Fields that only have an effect when sampling, each with the values at which it has none. `seed` is not among them,
 # because it asks for an answer that repeats, and a greedy one does.
 _NEUTRAL_VALUES = {"top_p": (1,), "top_k": (-1, 0), "min_p": (0,), "n": (1,)}
@@ -31,7 +32,7 @@ def with_defaults(route: str, body: Json, cards: Sequence[Json]) -> Json:
 
 def prediction_field(text: str) -> Json:
     """The field that offers a PDF's own text as drafts. It changes no token of the answer."""
-    return {"prediction": {"type": "content", "content": text[:_MAX_PREDICTION_CHARS]}} if text else {}
+    return {"prediction": {"type": "content", "content": text[:MAX_PREDICTION_CHARACTERS]}} if text else {}
 
 
 def doctags_hint(cards: Sequence[Json]) -> str | None:
