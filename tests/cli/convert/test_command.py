@@ -329,7 +329,7 @@ def test_a_retry_that_leaves_out_much_of_the_page_is_not_a_success(convert, serv
 def test_a_page_that_loops_is_read_at_another_size(convert, server, page):
     server.answer = lambda body: WHOLE if picture(body).height < 2048 else looping()
     assert convert(page).failure is None
-    assert [picture(body).size for body in server.bodies] == [(1200, 2048), (1187, 1536)]  # The first is cropped.
+    assert [picture(body).size for body in server.bodies] == [(1583, 2048), (1187, 1536)]
     assert read("page.md") == f"{OPENING}\n\n{CLOSING}\n"
 
 

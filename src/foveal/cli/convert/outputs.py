@@ -10,7 +10,7 @@ from pathlib import Path
 
 from foveal.cli.convert import markdown
 from foveal.cli.convert.documents import Document
-from foveal.cli.convert.pages import Box, Page, PageBlock
+from foveal.cli.convert.pages import Page, PageBlock
 from foveal.cli.convert.recipes import Markup
 from foveal.cli.replacing import replacing
 from foveal.cli.terminal import escape_controls
@@ -104,7 +104,7 @@ class Output:
             else:
                 blocks = markdown.blocks(transcript.text, as_html)
             for block in blocks:
-                yield _on_page(block, transcript.area)
+                yield _on_page(block, transcript.top, transcript.bottom)
 
     @cached_property
     def _running_texts(self) -> dict[int, frozenset[str]]:
@@ -134,12 +134,11 @@ def _without_page_number(text: str, page: int, page_count: int) -> str:
     return re.sub(rf" {_PAGE_NUMBER}$", strip, re.sub(rf"^{_PAGE_NUMBER}($| )", strip, text))
 
 
-def _on_page(block: PageBlock, area: Box) -> PageBlock:
+def _on_page(block: PageBlock, band_top: float, band_bottom: float) -> PageBlock:
     if not block.box:
         return block
     left, top, right, bottom = block.box
-    left, right = (area[0] + share * (area[2] - area[0]) for share in (left, right))
-    top, bottom = (area[1] + share * (area[3] - area[1]) for share in (top, bottom))
+    top, bottom = (band_top + share * (band_bottom - band_top) for share in (top, bottom))
     return replace(block, box=(round(left, 4), round(top, 4), round(right, 4), round(bottom, 4)))
 
 

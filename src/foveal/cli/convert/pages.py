@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 Box = tuple[float, float, float, float]  # Left, top, right and bottom, as shares of the picture's width and height.
-WHOLE: Box = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
-    """The model's own output for an area of a page."""
+    """The model's own output for a page, or for the band of it from `top` to `bottom`."""
 
     text: str
-    area: Box = WHOLE
+    top: float = 0
+    bottom: float = 1
 
 
 @dataclass(frozen=True, slots=True)

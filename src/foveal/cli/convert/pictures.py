@@ -1,34 +1,30 @@
-"""The pictures of a page that the model is shown: the first, and other views for when that goes wrong."""
+"""The pictures of a page that the model is shown: the whole of it, and other views for when that goes wrong."""
 
 import io
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from foveal.cli.convert.pages import WHOLE, Box
 from foveal.cli.files import Attachment, reading
 from foveal.records import Size
 
 _SMALLER = 0.75
-_FAINTEST_INK = 12  # In grey levels, against the paper.
-_KEPT_MARGIN = 0.015  # On each side of the ink, as a share of the page's width.
-_NARROWEST_LETTERS = 0.9  # As a share of their width in the whole page's tiles.
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A picture of an area of a page."""
+    """A picture of the band of a page from `top` to `bottom`."""
 
     png: bytes
-    area: Box = WHOLE
+    top: float = 0
+    bottom: float = 1
 
     @classmethod
-    def of(cls, picture: Image.Image, area: Box = WHOLE) -> "View":
+    def of(cls, picture: Image.Image, top: float = 0, bottom: float = 1) -> "View":
         out = io.BytesIO()
         picture.save(out, "PNG", compress_level=1)
-        return cls(out.getvalue(), area)
+        return cls(out.getvalue(), top, bottom)
 
 
 def draw(page: Attachment, pixels: int) -> View | None:
@@ -59,31 +55,6 @@ def _pixel_shape(page: Attachment) -> float:
     return across / down if down > 0 and 0.25 <= across / down <= 4 else 1
 
 
-def without_margins(whole: View, rows: int) -> View:
-    """The page without blank side margins, if that saves a column of tiles.
-
-    It is for a model that gives an upright page so many rows of tiles, and stretches its width to whole columns.
-    Letters reach the tower at about the same size either way.
-    """
-    picture = Image.open(io.BytesIO(whole.png))
-    width, height = picture.size
-    columns = math.ceil(width * rows / height)
-    if not 3 <= columns <= rows:
-        return whole
-    grey = np.asarray(picture.convert("L"), np.int16)
-    (inked,) = (np.abs(grey - grey[0, 0]) >= _FAINTEST_INK).any(axis=0).nonzero()
-    if not len(inked):
-        return whole
-    share = (columns - 1) / columns
-    kept = math.ceil(max(inked[-1] + 1 - inked[0] + 2 * _KEPT_MARGIN * width, share * width))
-    if share * width < _NARROWEST_LETTERS * kept:
-        return whole
-    left = min(max(int(inked[0] + inked[-1] + 1 - kept) // 2, 0), width - kept)
-    size = min(kept, height * (columns - 1) // rows), height
-    cropped = picture.crop((left, 0, left + kept, height)).resize(size, Image.Resampling.LANCZOS)
-    return View.of(cropped, (left / width, 0, (left + kept) / width, 1))
-
-
 def smaller(whole: View) -> list[View]:
     """A model with a size of its own enlarges this again. Its pixels then differ, which may avoid a loop."""
     picture = Image.open(io.BytesIO(whole.png))
@@ -102,5 +73,5 @@ def halves(whole: View) -> list[View]:
     middle = np.asarray(picture.convert("L"), np.int16)[start : height - start]
     ink = np.convolve(np.abs(np.diff(middle, axis=1)).sum(axis=1), np.ones(gap), "valid")
     cut = start + gap // 2 + min(range(len(ink)), key=lambda row: (ink[row], abs(row - len(ink) // 2)))
-    bands = [(top, end, picture.crop((0, top, width, end))) for top, end in ((0, cut), (cut, height))]
-    return [View.of(band, (0, top / height, 1, end / height)) for top, end, band in bands if band.getcolors(1) is None]
+    bands = [(picture.crop((0, top, width, end)), top / height, end / height) for top, end in ((0, cut), (cut, height))]
+    return [View.of(*band) for band in bands if band[0].getcolors(1) is None]

@@ -53,10 +53,10 @@ class PageReader:
     async def read(self, whole: View) -> Page:
         failure = ""
         try:
-            for make_views in (self._first_views, pictures.smaller, pictures.halves):
-                if failure == _TOO_LONG and make_views is pictures.smaller:
+            for other_views in (None, pictures.smaller, pictures.halves):
+                if failure == _TOO_LONG and other_views is pictures.smaller:
                     continue
-                views = await asyncio.to_thread(make_views, whole)
+                views = await asyncio.to_thread(other_views, whole) if other_views else [whole]
                 transcripts, problem = await self._read_views(views, Ink(whole.png), is_retry=bool(failure))
                 if not problem:
                     return Page(tuple(transcripts))
@@ -66,20 +66,16 @@ class PageReader:
         rest = text_not_in(self._text_layer, " ".join(transcript.text for transcript in self._best))
         return Page(tuple(self._best), failure, rest)
 
-    def _first_views(self, whole: View) -> list[View]:
-        rows = self._model.recipe.tile_rows
-        return [pictures.without_margins(whole, rows) if rows else whole]
-
     async def _read_views(self, views: list[View], ink: Ink, is_retry: bool) -> tuple[list[Transcript], str]:
         transcripts: list[Transcript] = []
         for view in views:
             answer = await self._ask(view)
-            transcripts.append(Transcript(answer.text, view.area))
+            transcripts.append(Transcript(answer.text, view.top, view.bottom))
             self._keep_if_best(transcripts)
             if answer.loop and answer.loop.is_filler and answer.text.strip():
                 with suppress(Refused):  # Not every chat template can continue an answer.
                     answer = await self._go_on(view, answer.text.rstrip())
-                transcripts[-1] = Transcript(answer.text, view.area)
+                transcripts[-1] = Transcript(answer.text, view.top, view.bottom)
                 self._keep_if_best(transcripts)
                 is_retry = True
             if answer.failure:

@@ -25,7 +25,6 @@ class OcrRecipe:
     prompt_first: bool = False  # Whether the prompt goes before the picture.
     ngram_ban: dict[str, Any] = field(default_factory=dict)  # `vllm_xargs`, for pages known not to repeat.
     chat_template: str = ""  # For a server that `convert` starts, if the model was trained without a template.
-    tile_rows: int = 0  # For a model that stretches a page to a grid of tiles: the rows of an upright page.
 
 
 DOCLING = OcrRecipe(
@@ -35,7 +34,6 @@ DOCLING = OcrRecipe(
     "doctags",
     model_names=r"granite.docling.258m|smoldocling",
     fields={"skip_special_tokens": False, "stop": ["</doctag>"]},
-    tile_rows=4,
 )
 PLAIN = OcrRecipe(
     "plain",

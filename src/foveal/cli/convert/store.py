@@ -77,8 +77,7 @@ class Store:
         if not (rows := self._run(statement, content, settings, number)):
             return Page()
         fields = json.loads(rows[0][0])
-        transcripts = tuple(Transcript(each["text"], tuple(each["area"])) for each in fields["transcripts"])
-        return Page(**fields | {"transcripts": transcripts})
+        return Page(**fields | {"transcripts": tuple(Transcript(**each) for each in fields["transcripts"])})
 
     def owners(self) -> Iterator[tuple[str, Path, str]]:
         """The name without its suffix of each file that was written, and the path and the hash of its document."""
