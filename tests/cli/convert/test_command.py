@@ -333,6 +333,15 @@ def test_a_page_that_loops_is_read_at_another_size(convert, server, page):
     assert read("page.md") == f"{OPENING}\n\n{CLOSING}\n"
 
 
+def test_a_table_without_cells_is_read_again_and_fails_the_page_if_it_stays_empty(convert, server, page):
+    server.answer = lambda body: WHOLE + table()
+    assert convert(page).failure
+    assert "Page 1 failed." in read("page.md")
+    server.answer = lambda body: WHOLE + (table(["Apples", "12"]) if picture(body).height < 2048 else table())
+    assert convert(page).failure is None
+    assert "Apples" in read("page.md")
+
+
 def test_a_page_too_long_for_the_context_is_read_in_halves(convert, server):
     put("page.pdf", pdfs.pdf(lambda canvas: (canvas.drawString(72, 700, OPENING), canvas.drawString(72, 99, CLOSING))))
     answers = iter([[GOOD, "<text><loc_", {"finish_reason": "length"}], GOOD, element("text", CLOSING)])

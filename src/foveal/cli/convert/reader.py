@@ -27,6 +27,7 @@ _FILLER_BAN = {"vllm_xargs": {"ngram_size": 10, "window_size": 12}}
 _ONE_TOKEN_OF_A_NUMBER = {"max_tokens": 1, "structured_outputs": {"regex": " ?[0-9ivx].*"}}
 _LEADER = re.compile(r"(\. ?){5} ?(\d+|[ivx]+)\b")
 _MARGIN = re.compile(r"<(page_header|page_footer)>.*?</\1>", re.DOTALL)
+_EMPTY_TABLE = re.compile(r"<otsl>(<loc_\d+>){4}\s*(</otsl>|<caption>)")
 _FIGURE = re.compile(r"<picture>|<chart>|<\|ref\|>")
 _LEAST_SHARE = 0.85
 _FEWEST_WORDS = 20  # A text layer with fewer may be a stamp on a scan.
@@ -104,11 +105,14 @@ class PageReader:
         """A model may escape a loop by ending the page, so a retry must have most of the words that are known.
 
         A first reading need only have a body, since a text layer also has the labels in figures, which models skip.
+        No reading may have a table without cells, which granite-docling sometimes writes in place of a real one.
         """
         found = word_counts(transcripts)
         layer = Counter(words(self._text_layer))
         has_layer = layer.total() >= _FEWEST_WORDS
         text = "".join(transcript.text for transcript in transcripts)
+        if _EMPTY_TABLE.search(text):
+            return True
         has_body = bool(words(_MARGIN.sub("", text))) or bool(_FIGURE.search(text))
         if not has_body and (found.total() < layer.total() / 2 if has_layer else ink.has_more_than(found.total())):
             return True
