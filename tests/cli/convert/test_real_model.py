@@ -1,12 +1,9 @@
-import pytest
-
 from support import pdfs
 
 ROWS = [["Item", "Count", "Price"], ["Apples", "12", "3.50"], ["Pears", "7", "4.25"], ["Plums", "30", "0.80"]]
 SENTENCE = "The shop counted its fruit on Monday, and the table below gives the result."
 
 
-@pytest.mark.exhaustive
 def test_with_no_flags_granite_docling_reads_a_page_with_a_table(foveal, tmp_path, monkeypatch):
     def draw(canvas):
         canvas.setFont("Helvetica-Bold", 18)
