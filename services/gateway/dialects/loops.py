@@ -31,7 +31,7 @@ class RepetitionOptions(_Closed):
 
 
 class ExtraArgs(_Closed):
-    """In vLLM these go to custom logits processors. They are the arguments of DeepSeek-OCR's."""
+    """`vllm_xargs`, which vLLM passes to custom logits processors. Foveal takes those of DeepSeek-OCR's n-gram ban."""
 
     ngram_size: _Size | None = None
     window_size: _Size = 100

@@ -1,5 +1,6 @@
 """Finds a user's files, and turns them into the content parts of a message. A file's bytes decide its kind."""
 
+import hashlib
 import io
 import math
 import mimetypes
@@ -30,7 +31,7 @@ Fit = Callable[[float, float], Size]  # The size in pixels for an image or a pag
 _PAGE_PIXELS = 2048  # The longer side of a rendered PDF page.
 _MAX_DPI = 300  # A small page is rendered with fewer pixels.
 _LARGEST_FILE = 768 * MIB  # Its base64 is 1,024 MiB, the most that --max-request-mb can allow.
-_READER = PdfReader()  # Its process starts at the first PDF, and ends with this one.
+_READER = PdfReader()  # Its child process starts at the first PDF, and ends when the command does.
 
 
 class NotMedia(CommandError):
@@ -129,6 +130,11 @@ def walk(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]
         for name in names:
             if not name.startswith("."):
                 yield from walk(path / name, ancestors | {real})
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_named_as_media(path: Path) -> bool:

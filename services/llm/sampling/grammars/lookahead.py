@@ -15,10 +15,10 @@ _REST_SECONDS = 0.001  # After a walk, a matcher lets one token pass for each of
 
 @dataclass(frozen=True, slots=True)
 class Lookahead:
-    """It holds for one position of a sequence, and the scheduler drafts from it as from a proposer."""
+    """The tokens that a grammar lets a sequence draft at one position. The scheduler reads them as from a proposer."""
 
     guesses: list[Guess]
-    states: list[MatcherState]  # After each of them.
+    states: list[MatcherState]  # The grammar's state after each guess.
 
     def guess(self, ahead: int) -> int | None:
         return self.guesses[ahead][0] if ahead < len(self.guesses) else None

@@ -11,7 +11,7 @@ from typing import Any
 
 from foveal.cli.batch.schemas import Schema, schema_of
 from foveal.cli.errors import CommandError
-from foveal.cli.files import Attachment, Locked, NotMedia, attachments, is_named_as_media, walk
+from foveal.cli.files import Attachment, Locked, NotMedia, attachments, file_hash, is_named_as_media, walk
 from foveal.cli.sampling import prediction_field
 from foveal.cli.terminal import say
 
@@ -185,7 +185,6 @@ def folder_batch(source: Path, question: Question, written: Collection[Path]) ->
 
 def _content_hash(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_hash(path)
     except OSError:
         return ""  # Building the item's body will fail too, and report the reason.

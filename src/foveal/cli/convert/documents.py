@@ -1,6 +1,5 @@
 """Finds the documents that the arguments name, and the pages of each that are to be read."""
 
-import hashlib
 import mimetypes
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from foveal.cli.convert.flags import FORMATS
 from foveal.cli.errors import CommandError
-from foveal.cli.files import Attachment, Locked, NotMedia, attachments, is_named_as_media, reading, walk
+from foveal.cli.files import Attachment, Locked, NotMedia, attachments, file_hash, is_named_as_media, reading, walk
 from foveal.cli.terminal import say
 
 
@@ -39,9 +38,9 @@ def find_documents(
             found = _pages(path, password)
             chosen = {n: page for n, page in enumerate(found, 1) if not pages or any(n in each for each in pages)}
             if chosen:
-                with reading(path), path.open("rb") as file:
+                with reading(path):
                     stamp = _stamp(path)
-                    content = hashlib.file_digest(file, "sha256").hexdigest()
+                    content = file_hash(path)
                 documents.append(Document(path, relative, content, stamp, len(found), chosen))
             else:
                 say(f"Passing over {path}, which has {len(found)} page(s) and none of those in --pages.")

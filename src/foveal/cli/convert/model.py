@@ -9,6 +9,7 @@ import pybase64
 from foveal.cli.convert.pictures import View
 from foveal.cli.convert.recipes import DOCLING, PLAIN, OcrRecipe, find_recipe
 from foveal.cli.errors import CommandError
+from foveal.cli.sampling import prediction_field
 from foveal.cli.server import ServerClient
 
 _MOST_TOKENS = 16384  # For one page, where the context would allow far more.
@@ -48,8 +49,7 @@ class ServedModel:
         if begun:
             messages.append({"role": "assistant", "content": begun})
             body |= {"continue_final_message": True, "add_generation_prompt": False}
-        if text_layer:
-            body["prediction"] = {"type": "content", "content": text_layer}
+        body |= prediction_field(text_layer)
         if self.max_model_len >= 2 * _MOST_TOKENS:
             body["max_tokens"] = _MOST_TOKENS
         return json.dumps(body | fields).encode()

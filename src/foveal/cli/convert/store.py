@@ -1,6 +1,5 @@
 """What lets a run resume: the pages that have been read, and the files that have been written from them."""
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -13,6 +12,7 @@ from typing import Any
 
 from foveal.cli.convert.pages import Page, Transcript
 from foveal.cli.errors import CommandError
+from foveal.cli.files import file_hash
 
 FILE_NAME = ".foveal-convert.sqlite"
 
@@ -91,7 +91,7 @@ class Store:
 
     def is_edited(self, file: str) -> bool:
         rows = self._run("SELECT written FROM files WHERE file = ? AND written != ''", os.fsencode(file))
-        return bool(rows) and (self.folder / file).exists() and rows[0][0] != self._hash(file)
+        return bool(rows) and (self.folder / file).exists() and rows[0][0] != file_hash(self.folder / file)
 
     @contextmanager
     def writing(self, file: str, source: Path, content: str, signature: str) -> Iterator[None]:
@@ -100,11 +100,8 @@ class Store:
         self._replaced.update(old for (old,) in self._run("SELECT content FROM files WHERE file = ?", key))
         self._run("INSERT OR REPLACE INTO files VALUES (?, ?, ?, '', '')", key, os.fsencode(source), content)
         yield
-        self._run("UPDATE files SET signature = ?, written = ? WHERE file = ?", signature, self._hash(file), key)
-
-    def _hash(self, file: str) -> str:
-        with (self.folder / file).open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
+        written = file_hash(self.folder / file)
+        self._run("UPDATE files SET signature = ?, written = ? WHERE file = ?", signature, written, key)
 
     def _drop_replaced(self) -> None:
         """Drop the pages of documents that have changed since, unless another file was written from the same bytes."""
