@@ -2,11 +2,12 @@
 
 import io
 import random
-from itertools import chain, count, islice, repeat
+from itertools import chain, count, islice, product, repeat
 
+import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from tokenizers import Tokenizer
 
 from foveal.cli.convert.ink import Ink
@@ -75,6 +76,8 @@ LOOPS = {
     ),
     "decimals": lambda: (f"{n / 10}, " for n in count()),
     "random years": lambda: (f"{1000 + n}, " for n in random_numbers()),
+    "lines that grow": lambda: (f"1{'.1' * n} Scope\n\n" for n in count()),
+    "boxes that grow": lambda: (element("section_header", f"2.1{'.1' * n}", box(n % 40)) for n in count()),
     "Chinese": lambda: repeat("这是一个不断重复的句子。"),
 }
 
@@ -95,6 +98,8 @@ ZEROS = [["0", "0", "0.00", "0"]] * 40
 FIGURES = [[f"{number / 10}" for number in islice(random_numbers(), 4 * row, 4 * row + 4)] for row in range(40)]
 STEPS = [f"Step {number} of the plan" for number in range(1, 41)]
 CONTENTS = [f"{number} {line}{' .' * 60} {number * 3}" for number, line in enumerate(PROSE[:20])]
+OUTLINE = [f"1{'.1' * depth} Scope" for depth in range(20)]
+TABLE_BOX = (50, 40, 450, 440)  # Around 40 lines.
 
 
 def as_lines(lines):
@@ -104,16 +109,17 @@ def as_lines(lines):
 @pytest.mark.parametrize(
     ("lines", "answer"),
     [
-        (list(map(" ".join, ZEROS)), table(*ZEROS)),
+        (list(map(" ".join, ZEROS)), table(*ZEROS, box=TABLE_BOX)),
         (list(map(" ".join, ZEROS)), "| 0 | 0 | 0.00 | 0 |\n" * 40),
-        (list(map(" ".join, FIGURES)), table(*FIGURES)),
+        (list(map(" ".join, FIGURES)), table(*FIGURES, box=TABLE_BOX)),
         (STEPS, as_lines(STEPS)),
         (STEPS, "\n".join(STEPS)),
         ([LINE] * 40, as_lines([LINE] * 40)),
         ([PARAGRAPH] * 2, as_lines([PARAGRAPH] * 2)),
         (CONTENTS, as_lines(CONTENTS)),
-        (["N/A"] * 30 + ["0"] * 30 + ["Yes"] * 30, table(*[["N/A", "0", "Yes"]] * 30)),
-        (["0x00, " * 8] * 8, element("code", "0x00, " * 64)),
+        (["N/A"] * 30 + ["0"] * 30 + ["Yes"] * 30, table(*[["N/A", "0", "Yes"]] * 30, box=TABLE_BOX)),
+        (["0x00, " * 8] * 8, element("code", "0x00, " * 64, (50, 40, 250, 120))),
+        (OUTLINE, "\n".join(OUTLINE)),
         (["_" * 80] * 4, f"{'_' * 80}\n\n" * 4 + "Signed here."),
     ],
     ids=[
@@ -127,6 +133,7 @@ def as_lines(lines):
         "contents",
         "by column",
         "bytes",
+        "outline",
         "form",
     ],
 )
@@ -137,7 +144,9 @@ def test_what_truly_repeats_survives(tokenizer, lines, answer):
     assert feed(tokenizer, PageLoopDetector("", ink(lines), is_patient=True), GOOD + answer)[0] is None
 
 
-@pytest.mark.parametrize("answer", [table(*FIGURES), as_lines(STEPS), as_lines([LINE] * 40)], ids=range(3))
+@pytest.mark.parametrize(
+    "answer", [table(*FIGURES, box=TABLE_BOX), as_lines(STEPS), as_lines([LINE] * 40)], ids=range(3)
+)
 def test_a_scan_of_figures_or_of_lines_that_look_alike_needs_no_second_reading(tokenizer, answer):
     lines = STEPS if "Step" in answer else [LINE] * 40
     assert feed(tokenizer, PageLoopDetector("", ink(lines)), answer)[0] is None
@@ -154,7 +163,7 @@ def test_a_table_that_runs_past_its_true_end_is_cut_there(tokenizer):
 
 def test_a_table_that_is_a_picture_in_a_page_of_text_is_not_judged_by_that_text(tokenizer):
     detector = PageLoopDetector(OPENING, ink(PROSE), is_patient=True)
-    assert feed(tokenizer, detector, GOOD + table(*ZEROS))[0] is None
+    assert feed(tokenizer, detector, GOOD + table(*ZEROS, box=TABLE_BOX))[0] is None
 
 
 def test_rows_of_figures_that_the_text_layer_lacks_are_doubted_early(tokenizer):
@@ -165,6 +174,45 @@ def test_rows_of_figures_that_the_text_layer_lacks_are_doubted_early(tokenizer):
 
 def test_even_a_patient_reading_ends_when_the_page_has_no_room_for_more(tokenizer):
     loop, wasted = feed(tokenizer, PageLoopDetector("", ink(PROSE[:3]), is_patient=True), table(*ZEROS * 5))
+    assert loop.is_certain
+    assert wasted < 300
+
+
+def scanned_table(seed):
+    """A table as scanners give it: of any print size, with or without rules, askew, blurred, specked and compressed."""
+    pick = random.Random(seed)
+    size = pick.choice([13, 16, 20, 28])  # Pixels. 13 is 5 points.
+    pitch = round(size * pick.choice([1.15, 1.4, 2]))
+    rows = [[f"{pick.randrange(1000) / 10}" for _ in range(4)] for _ in range(pick.randrange(8, 1500 // pitch))]
+    page = Image.new("L", (1580, 2048), "white")
+    draw, ruled = ImageDraw.Draw(page), pick.random() < 0.5
+    for (row, cells), column in product(enumerate(rows), range(4)):
+        left, top = 300 + 240 * column, 300 + pitch * row
+        draw.text((left + 20, top + pitch / 2), cells[column], font_size=size, anchor="lm")
+        if ruled:
+            draw.rectangle((left, top, left + 240, top + pitch), outline="black")
+    page = page.rotate(pick.uniform(-1.5, 1.5), Image.Resampling.BICUBIC, fillcolor="white")
+    left, top, right, bottom = ImageOps.invert(page).getbbox()
+    grey = np.asarray(page.filter(ImageFilter.GaussianBlur(pick.random()))) * 0.9
+    grey += np.random.default_rng(seed).normal(10, pick.choice([0, 6]), grey.shape)
+    Image.fromarray(grey.clip(0, 255).astype(np.uint8)).save(out := io.BytesIO(), "JPEG", quality=70)
+    return rows, (left * 500 // 1580, top * 500 // 2048, right * 500 // 1580, bottom * 500 // 2048), Ink(out.getvalue())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_table_in_a_scan_survives_and_one_that_runs_on_costs_under_300_tokens(tokenizer, seed):
+    rows, place, scan = scanned_table(seed)
+    true = table(*rows, box=place)
+    assert feed(tokenizer, PageLoopDetector("", scan, is_patient=True), true)[0] is None
+    for more in (FIGURES, ZEROS):
+        detector = PageLoopDetector("", scan, is_patient=True)
+        assert feed(tokenizer, detector, table(*rows, *more * 5, box=place))[0].is_certain
+        assert len(tokenizer.encode(detector.text[len(true) :]).ids) < 300
+
+
+def test_a_phrase_that_repeats_in_a_second_reading_ends_with_its_box(tokenizer):
+    text = element("text", "of the " * 2000, box(3))
+    loop, wasted = feed(tokenizer, PageLoopDetector("", ink(PROSE), is_patient=True), text)
     assert loop.is_certain
     assert wasted < 300
 

@@ -8,6 +8,8 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from os.path import commonprefix
 from statistics import fmean
 
 from foveal.cli.convert.ink import Ink
@@ -19,6 +21,9 @@ _CHECK_TOKENS = 12  # Tokens between checks.
 _BOXES_COMPARED = 6
 _MOST_COLUMNS = 100
 _TOKENS_IN_A_LINE = 20  # Of the lowest lines, of which a real one takes several.
+_TOKENS_ACROSS_THE_PAGE = 180  # In one line of small print, with a token for each character.
+_SPARE_TOKENS = 150  # What an element may have beyond the lines that are counted in its box.
+_GROWING_LINES = 6  # Hardly any outline is so deep.
 # What leaders and rules are drawn with. In a table, a leader may run on through cell after cell.
 _FILLER = re.compile(r"[\s.·•∙⋅…‥_=~*\u2010-\u2015\u2500-]+|<fcel>")
 _CELL = re.compile(r"<([felux]cel|[cr]hed|srow|t[dh]\b.*)>|\|+|&")
@@ -55,6 +60,7 @@ class PageLoopDetector:
         self._alphabet: dict[str, str] = {}
         self._boxes: list[tuple[int, Box]] = []  # Each with the index of its last symbol.
         self._coordinates: list[float] = []
+        self._line_starts = [0]
         self._unchecked = 0
         self._vouched = 0  # The evidence has shown that the symbols before this one are on the page.
         layer = words(text_layer)
@@ -94,6 +100,10 @@ class PageLoopDetector:
         else:
             self._coordinates = []
             key = self._alphabet.setdefault(symbol.text, chr(min(len(self._alphabet) + 2, sys.maxunicode)))
+        if _LINE_END.fullmatch(symbol.text):
+            if self._line_starts[-1] == index:  # Such as the new line after a closing tag.
+                self._line_starts.pop()
+            self._line_starts.append(index + 1)
         self._keys += key
         self._shapes += _NUMBER_KEY if symbol.kind == "number" else key
         if word := symbol.word:
@@ -120,7 +130,21 @@ class PageLoopDetector:
                 while earlier and keys[earlier - 1] == keys[earlier - 1 + period]:
                     earlier -= 1
                 return self._judge(_Repeat(earlier, period, keys is self._keys), tail)
-        return None
+        return self._growing_lines(tail)
+
+    def _growing_lines(self, tail: int) -> Loop | None:
+        """Lines that are each the one before with more of the same in it, such as `1.1`, `1.1.1` and `1.1.1.1`."""
+        starts = self._line_starts
+        lines = (self._keys[start:end] for end, start in pairwise(reversed(starts)))
+        grown = sum(1 for _ in takewhile(lambda pair: _has_grown(*pair), pairwise(lines)))
+        if grown < _GROWING_LINES or starts[-grown - 1] > tail:
+            return None
+        if self._share_in_layer(tail, len(self._symbols), in_order=True) > 0.5:
+            return None
+        is_past_the_page = grown > self._ink.lines_in((0, 0, 1, 1)) + _GROWING_LINES
+        if self._is_patient and not is_past_the_page:
+            return None
+        return Loop(self._symbols[starts[-grown - 1]].start, is_certain=is_past_the_page)
 
     def _judge(self, repeat: _Repeat, tail: int) -> Loop | None:
         unit = self._symbols[repeat.start : repeat.start + repeat.period]
@@ -149,12 +173,28 @@ class PageLoopDetector:
             room = _MOST_COLUMNS
         else:
             room = self._ink.most_lines * _TOKENS_IN_A_LINE // sum(symbol.tokens for symbol in unit)
-        if times > room:
+        if times > room or (not boxes and self._overfills_its_box(repeat, has_cells, bool(lines))):
             return self._loop(repeat)
         # Any table of figures has rows of one shape. It is in doubt only if a text layer that has the rest lacks it.
         if is_figures and self._share_in_layer(0, repeat.start, in_order=False) < 0.7:
             return None
         return None if self._is_patient else Loop(self._loop(repeat).start, is_certain=False)
+
+    def _overfills_its_box(self, repeat: _Repeat, has_cells: bool, has_lines: bool) -> bool:
+        """Whether the table or the paragraph that repeats is longer than the lines that the picture has in its box."""
+        if not self._boxes or (has_cells and not has_lines):
+            return False
+        start, box = self._boxes[-1]
+        if not (start < repeat.start and (room := self._ink.lines_in(box))):
+            return False
+        if not has_lines:
+            most = room * (box[2] - box[0]) * _TOKENS_ACROSS_THE_PAGE
+            return sum(symbol.tokens for symbol in self._symbols[start:]) > most + _SPARE_TOKENS
+        starts = [start, *(index for index in self._line_starts if index > start), len(self._symbols)]
+        # A blank row leaves no line in the picture.
+        lines = (self._symbols[begin:end] for begin, end in pairwise(starts))
+        rows = [line for line in lines if any(symbol.kind in ("word", "number") for symbol in line)]
+        return sum(symbol.tokens for row in rows[room:] for symbol in row) > _SPARE_TOKENS
 
     def _repeated_boxes(self, repeat: _Repeat) -> list[tuple[Box, list[Box], Box]]:
         """The last few boxes of repeated text, each with all the boxes before it and the box of the text's twin."""
@@ -205,6 +245,12 @@ class PageLoopDetector:
         ):
             end += period
         return Loop(self._symbols[end].start)
+
+
+def _has_grown(line: str, before: str) -> bool:
+    """Whether a line is the one before it, with a piece of that written once more."""
+    extra, same = len(line) - len(before), len(commonprefix([line, before]))
+    return 0 < extra <= same and line == before[:same] + before[same - extra :]
 
 
 def _advances(box: Box, before: list[Box]) -> bool:
