@@ -1,7 +1,7 @@
 """Asking the encoders for a PDF's pages, without sending the whole PDF with each.
 
-An encoder keeps the PDFs that it has been given. All of a prompt's pages are asked for at once, so those that find an
-encoder without the file share one delivery of it.
+An encoder keeps the PDFs that it has been given. Several of a prompt's pages are asked for at once, so those that find
+an encoder without the file share one delivery of it.
 """
 
 import asyncio

@@ -1,6 +1,7 @@
 """A sequence: the prompt and the generated tokens of one choice of a request, and its state in the engine."""
 
 import hashlib
+import heapq
 import struct
 from array import array
 from bisect import bisect_left, bisect_right
@@ -14,6 +15,9 @@ from foveal.services.llm.speculation.selection import Proposer
 NULL_BLOCK = -1  # In a block table, it takes the place of a block that has fallen behind a sliding window.
 _HASH_HEADER = struct.Struct("3q")  # The sizes of what a block's hash covers, so that its parts' boundaries count.
 _BRANCHING_ITEMS = 3  # How many of a prompt's last media items are followed by a snapshot of recurrent state.
+# How many of its PDF pages a sequence asks for at a time. The encoder draws them one by one, and any may be slow or
+# hang, so a long PDF must not hold the budget for all of its embeddings.
+PAGES_AHEAD = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +28,8 @@ class PendingEmbeddings:
     start: int  # The first embedding that is needed. The prefix cache covers those before it.
     arrived: int  # One past the last embedding that has arrived.
     place: int = 0  # Its index among its sequence's fetches, by which the encoder takes turns between prompts.
+    is_page: bool = False  # Of a PDF.
+    requested: bool = False
     embeddings: Any = None  # [span's tokens - start, streams, hidden]. The scheduler never looks inside.
     dropped: bool = False
 
@@ -34,6 +40,12 @@ class PendingEmbeddings:
     def drop(self) -> None:
         self.dropped = True
         self.embeddings = None
+
+
+def most_in_flight(fetches: list[PendingEmbeddings]) -> int:
+    """The most embeddings that a sequence with these fetches will ever have asked for and not yet prefilled."""
+    pages = heapq.nlargest(PAGES_AHEAD, (fetch.size for fetch in fetches if fetch.is_page))
+    return sum(pages) + sum(fetch.size for fetch in fetches if not fetch.is_page)
 
 
 class SharedState:
@@ -149,7 +161,7 @@ class Sequence:
 
     @property
     def embeddings_in_flight(self) -> int:
-        return sum(fetch.size for fetch in self.fetches)
+        return most_in_flight(self.fetches)
 
     @property
     def reusable_blocks(self) -> int:
@@ -194,7 +206,15 @@ class Sequence:
         """The embeddings that it needs from the encoder, to be computed from a position on."""
         starts = ((span, span.embeddings_before(position)) for span in self.request.prompt.spans)
         wanted = ((span, start) for span, start in starts if start < span.plan.tokens)
-        return [PendingEmbeddings(span, start, start, place) for place, (span, start) in enumerate(wanted)]
+        return [
+            PendingEmbeddings(span, start, start, place, bool(self.request.media[span.media_index].page))
+            for place, (span, start) in enumerate(wanted)
+        ]
+
+    def due_fetches(self) -> list[PendingEmbeddings]:
+        """The fetches to request now: all that have not been, except for pages that are too far ahead."""
+        later = {*[fetch for fetch in self.fetches if fetch.is_page][PAGES_AHEAD:]}
+        return [fetch for fetch in self.fetches if not fetch.requested and fetch not in later]
 
     def drop_used_fetches(self) -> None:
         while self.fetches and self.fetches[0].span.embedded[-1].end <= self.computed:

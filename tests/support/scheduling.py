@@ -13,14 +13,14 @@ BLOCK, SLOT = 4, 9
 def sequence(*parts, max_tokens=4, scope=b"", stops=(), client=b"", group=b"", n=1):
     """A part is a list of tokens, or a letter for an image with 10 embeddings and a separator among them.
 
-    A capital letter's two runs each attend bidirectionally.
+    A capital letter's two runs each attend bidirectionally. A string of digits is that page of a PDF.
     """
     tokens, spans, media = [], [], []
     for part in parts:
         if isinstance(part, str):
             runs = Run(len(tokens), 5), Run(len(tokens) + 6, 5)
             spans.append(Span(len(media), Plan(10), len(tokens), 11, runs, runs if part.isupper() else ()))
-            media.append(Media(Modality.IMAGE, part.encode()))
+            media.append(Media(Modality.IMAGE, part.encode(), page=int(part) if part.isdigit() else 0))
             part = [SLOT] * 5 + [0] + [SLOT] * 5
         tokens += part
     request = GenerateRequest(Prompt(tuple(tokens), tuple(spans)), tuple(media), Sampling(stop_token_ids=stops), scope)
@@ -116,7 +116,7 @@ class Simulation:
         spare = scheduler.limits.spare_embeddings
         spare += spare and max((s.embeddings_in_flight for s in scheduler.running), default=0)
         assert sum(bool(s.fetches) for s in scheduler.running) <= 1 or (
-            sum(fetch.size for s in scheduler.running for fetch in s.fetches) <= scheduler.limits.embeddings + spare
+            sum(fetch.size for fetch in self.fetches if not fetch.dropped) <= scheduler.limits.embeddings + spare
         )
         for source, target in scheduler.cache.copies:
             self.memory |= {(target, i): self.memory.get((source, i)) for i in range(BLOCK * max(self.scales))}

@@ -10,7 +10,7 @@ from foveal.services.llm.cache.manager import KVCacheManager, PrefixHit
 from foveal.services.llm.scheduling.fairness import Holdings, client_of, grouped, request_of
 from foveal.services.llm.scheduling.limits import SchedulerLimits
 from foveal.services.llm.scheduling.waiting import WaitingQueue
-from foveal.services.llm.sequence import PendingEmbeddings, Sequence
+from foveal.services.llm.sequence import PendingEmbeddings, Sequence, most_in_flight
 
 # These bound the time that admission adds to a step.
 _LOOKAHEAD = 64  # The search of the queue stops after this many requests that do not fit.
@@ -69,8 +69,8 @@ class AdmissionPolicy:
                 continue
             hit = self._cache.match(sequence)
             fetches = sequence.fetches_from(hit.end)
-            wanted = sum(fetch.size for fetch in fetches)
-            if wanted and (encoder_full or (load.embeddings and load.embeddings + wanted > self.limits.embeddings)):
+            wanted = most_in_flight(fetches)
+            if wanted and (encoder_full or not self._fits_embeddings(wanted, load)):
                 encoder_full = True  # Prompts with media wait for the budget in order. Text passes them.
                 if not self._may_use_spare_embeddings(sequence, wanted, load):
                     skipped.add(request)
@@ -111,6 +111,11 @@ class AdmissionPolicy:
 
     def _load(self) -> "_Load":
         return _Load(self.limits, self._cache, self._running, self._overdue)
+
+    def _fits_embeddings(self, wanted: int, load: "_Load") -> bool:
+        """A prompt that exceeds the budget runs alone. PDFs' pages count as spare, so that it need not wait for one."""
+        held = load.embeddings - min(load.pages, self.limits.spare_embeddings)
+        return not held or held + wanted <= self.limits.embeddings
 
     def _may_use_spare_embeddings(self, sequence: Sequence, wanted: int, load: "_Load") -> bool:
         spare = self.limits.spare_embeddings
@@ -195,8 +200,13 @@ class _Load:
         self.embeddings += sequence.embeddings_in_flight
         if "growth" in vars(self):
             self.growth += self.growth_of(sequence)
-        for outdated in ("places", "blocks", "claims", "fetches"):
+        for outdated in ("places", "blocks", "claims", "fetches", "pages"):
             vars(self).pop(outdated, None)
+
+    @cached_property
+    def pages(self) -> int:
+        """The part of `embeddings` that is for the pages of PDFs."""
+        return sum(most_in_flight([fetch for fetch in s.fetches if fetch.is_page]) for s in self._running if s.fetches)
 
     @cached_property
     def growth(self) -> int:

@@ -184,9 +184,13 @@ class Scheduler:
             if sequence.streaming:  # It was preempted, and the cache had all but its newest token.
                 self.cache.allocate(sequence, len(sequence.token_ids))
             sequence.fetches = start.fetches
-            for fetch in start.fetches:
-                self._fetch(sequence, fetch)
+            self._request_embeddings(sequence)
         self._may_admit = self._admission.deferred
+
+    def _request_embeddings(self, sequence: Sequence) -> None:
+        for fetch in sequence.due_fetches():
+            fetch.requested = True
+            self._fetch(sequence, fetch)
 
     def _preempt(self, sequence: Sequence) -> None:
         """The sequence is recomputed later, from whatever the prefix cache still has of it."""
@@ -384,6 +388,8 @@ class Scheduler:
         self._moved_on(sequence)
 
     def _moved_on(self, sequence: Sequence) -> None:
-        sequence.drop_used_fetches()
+        if sequence.fetches:
+            sequence.drop_used_fetches()
+            self._request_embeddings(sequence)
         if sequence.streaming:
             self._prompts.pop(sequence, None)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from foveal.services.llm.sequence import PAGES_AHEAD
 from support.scheduling import BLOCK, Simulation, answer, sequence
 
 A, B = b"a", b"b"
@@ -164,6 +165,24 @@ def test_one_image_does_not_wait_for_the_embeddings_of_a_prompt_with_many(neighb
     assert (len(small.fetches), len(later.fetches)) == (1, 0)
 
 
+@ANY_NEIGHBOUR
+@pytest.mark.parametrize("images", [1, 6, 15], ids=["small", "past the spare budget", "past the whole budget"])
+def test_a_long_pdf_whose_pages_never_come_delays_no_other_prompt(neighbour, images):
+    simulation = Simulation(blocks=200, embeddings=100, spare_embeddings=50)
+    pdf, other = sequence(*map(str, range(1, 31)), client=A), sequence(*"abcdefghijklmno"[:images], client=neighbour)
+    simulation.add(pdf)
+    simulation.step()
+    assert len(simulation.fetches) == PAGES_AHEAD
+    simulation.add(other)
+    simulation.step()
+    assert [fetch.requested for fetch in other.fetches] == [True] * images
+    for fetch in other.fetches:
+        fetch.arrived = fetch.span.plan.tokens
+    steps(simulation, 20)
+    assert (simulation.sent[other], pdf.computed) == (answer(other), 0)
+    assert_all_are_answered(simulation, pdf)
+
+
 def test_a_sequence_that_awaits_its_mask_holds_up_no_other():
     simulation, slow, other = Simulation(), sequence([1], max_tokens=9), sequence([2], max_tokens=9)
     simulation.add(slow, other)
@@ -197,7 +216,7 @@ def test_joining_and_leaving_the_queue_takes_the_same_work_however_long_it_is():
     assert lines_run(1) == lines_run(4096)
 
 
-parts = st.lists(st.sampled_from(["a", "A", [1], [1, 2, 3], [1] * 11]), min_size=1, max_size=3)
+parts = st.lists(st.sampled_from(["a", "A", "1", [1], [1, 2, 3], [1] * 11]), min_size=1, max_size=3)
 requests = st.tuples(parts, st.integers(1, 12), st.sampled_from([A, A, B, b"c"]), st.sampled_from([1, 1, 3, 20]))
 actions = st.lists(requests | st.sampled_from(["step"] * 6 + ["deliver"] * 3 + ["cancel"]), min_size=10, max_size=40)
 limits = st.tuples(st.integers(12, 40), st.integers(1, 12), st.integers(1, 24), st.integers(1, 8), st.integers(1, 50))
