@@ -9,7 +9,6 @@ import sys
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
-from os.path import commonprefix
 from statistics import fmean
 
 from foveal.cli.convert.ink import Ink
@@ -249,7 +248,8 @@ class PageLoopDetector:
 
 def _has_grown(line: str, before: str) -> bool:
     """Whether a line is the one before it, with a piece of that written once more."""
-    extra, same = len(line) - len(before), len(commonprefix([line, before]))
+    extra = len(line) - len(before)
+    same = next((index for index, (a, b) in enumerate(zip(line, before, strict=False)) if a != b), len(before))
     return 0 < extra <= same and line == before[:same] + before[same - extra :]
 
 
