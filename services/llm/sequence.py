@@ -7,10 +7,14 @@ from array import array
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from foveal.records import FinishReason, GenerateRequest, Logprobs, Run, Span, digest, item_id
 from foveal.services.llm.speculation.selection import Proposer
+
+if TYPE_CHECKING:
+    from foveal.services.llm.repetition import LoopDetector, NgramBanner
+    from foveal.services.llm.sampling.grammars.lookahead import Lookahead
 
 NULL_BLOCK = -1  # In a block table, it takes the place of a block that has fallen behind a sliding window.
 _HASH_HEADER = struct.Struct("3q")  # The sizes of what a block's hash covers, so that its parts' boundaries count.
@@ -122,9 +126,9 @@ class Sequence:
     leads: bool = False  # It is its request's first choice, and has yet to finish its prefill.
     preempted: bool = False
     proposer: Proposer | None = None  # With a prediction, or under --speculative.
-    lookahead: Any = None  # Under a grammar, the `Lookahead` from its last token, if there is one.
-    loop_detector: Any = None  # Its `LoopDetector`, under `repetition_detection`.
-    ngram_banner: Any = None  # Its `NgramBanner`, under an n-gram ban.
+    lookahead: "Lookahead | None" = None  # Under a grammar, the guesses from its last token on.
+    loop_detector: "LoopDetector | None" = None  # Under `repetition_detection`.
+    ngram_banner: "NgramBanner | None" = None  # Under an n-gram ban.
     _answer_hashes: list[bytes] = field(default_factory=list)  # For the blocks after the prompt's full ones.
 
     def __post_init__(self) -> None:

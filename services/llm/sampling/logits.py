@@ -130,7 +130,8 @@ def _ban(logits: Tensor, rows: dict[int, Row]) -> None:
         early = sequence.generated + len(drafted) < sequence.request.sampling.min_tokens
         repeated = sequence.ngram_banner.banned(drafted) if sequence.ngram_banner else _NO_TOKENS
         if sequence.matcher is not None:
-            state = sequence.lookahead.states[len(drafted) - 1] if drafted else sequence.matcher
+            ahead = sequence.lookahead  # Under a grammar, a draft comes only from this.
+            state = ahead.states[len(drafted) - 1] if drafted and ahead else sequence.matcher
             banned[index] = ~state.allowed(no_stop.token_ids, early)[:vocabulary]
             if len(repeated) and np.count_nonzero(~banned[index][repeated]) < np.count_nonzero(~banned[index]):
                 banned[index][repeated] = True

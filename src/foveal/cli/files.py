@@ -18,6 +18,7 @@ from PIL import Image, UnidentifiedImageError
 from foveal.cli.errors import CommandError
 from foveal.errors import BadMedia
 from foveal.media.container import open_container
+from foveal.media.header import PDF_START_BYTES, has_pdf_signature
 from foveal.media.images import decode_image
 from foveal.media.opening import FORMATS
 from foveal.media.pdf import PageSize, Pdf, PdfError, PdfLocked, PdfReader
@@ -102,7 +103,7 @@ def attachments(path: Path, password: str | None = None) -> list[Attachment]:
             path.stat()  # Raises a more exact error if the file is missing.
             raise ValueError("it is not a plain file")
         with path.open("rb") as file:
-            start = file.read(1024)
+            start = file.read(PDF_START_BYTES)
         if start.startswith(PNG_START):  # Pillow would refuse a PNG that has much text.
             return [Attachment(path, "image")]
         with suppress(UnidentifiedImageError), Image.open(path, formats=FORMATS) as image:
@@ -110,7 +111,7 @@ def attachments(path: Path, password: str | None = None) -> list[Attachment]:
             if frames > 1 and image.format == "TIFF":
                 return [Attachment(path, "image", page + 1) for page in range(frames)]
             return [Attachment(path, "video" if frames > 1 else "image")]
-        if b"%PDF-" in start:
+        if has_pdf_signature(start):
             pdf = Pdf(path, password or "")
             return [Attachment(path, "pdf", page + 1, pdf) for page in range(_READER.count(pdf))]
         if kind := _video_or_audio(path):

@@ -15,7 +15,7 @@ MAX_SAMPLE_RATE = 768_000
 _MAX_DIMENSIONS = 8
 # PDF readers skip up to 1,024 bytes before the signature. An image's own header has control bytes, and so is no match.
 _PDF_START = re.compile(rb"[^\x00-\x08]{0,1024}?%PDF-")
-_PDF_START_BYTES = 1024 + len("%PDF-")
+PDF_START_BYTES = 1024 + len("%PDF-")
 
 _ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
 _ITEM_SIZES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -74,10 +74,14 @@ def content_hash(media: Media) -> bytes:
     return hashlib.blake2s(parts).digest()
 
 
+def has_pdf_signature(file: bytes) -> bool:
+    return b"%PDF-" in file[:PDF_START_BYTES]
+
+
 def _described_pdf(media: Media) -> Media:
     if media.modality is not Modality.IMAGE or media.file is None or media.extras:
         raise media.refuse("must be the file of an image, with no extra arrays.")
-    if b"%PDF-" not in media.file[:_PDF_START_BYTES]:
+    if not has_pdf_signature(media.file):
         raise media.refuse("is not a PDF. Send a picture as an image, and any other document as text or as a PDF.")
     return replace(media, header=Header(), content_hash=content_hash(media))
 
