@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 NULL_BLOCK = -1  # In a block table, it takes the place of a block that has fallen behind a sliding window.
 _HASH_HEADER = struct.Struct("3q")  # The sizes of what a block's hash covers, so that its parts' boundaries count.
 _BRANCHING_ITEMS = 3  # How many of a prompt's last media items are followed by a snapshot of recurrent state.
-# How many of its PDF pages a sequence asks for at a time. The encoder draws them one by one, and any may be slow or
-# hang, so a long PDF must not hold the budget for all of its embeddings.
-PAGES_AHEAD = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +28,7 @@ class PendingEmbeddings:
     span: Span
     start: int  # The first embedding that is needed. The prefix cache covers those before it.
     arrived: int  # One past the last embedding that has arrived.
-    place: int = 0  # Its index among its sequence's fetches, by which the encoder takes turns between prompts.
+    place: int = 0  # Its index among the fetches requested with it, by which the encoder takes turns between prompts.
     is_page: bool = False  # Of a PDF.
     requested: bool = False
     embeddings: Any = None  # [span's tokens - start, streams, hidden]. The scheduler never looks inside.
@@ -44,12 +41,6 @@ class PendingEmbeddings:
     def drop(self) -> None:
         self.dropped = True
         self.embeddings = None
-
-
-def most_in_flight(fetches: list[PendingEmbeddings]) -> int:
-    """The most embeddings that a sequence with these fetches will ever have asked for and not yet prefilled."""
-    pages = heapq.nlargest(PAGES_AHEAD, (fetch.size for fetch in fetches if fetch.is_page))
-    return sum(pages) + sum(fetch.size for fetch in fetches if not fetch.is_page)
 
 
 class SharedState:
@@ -120,6 +111,7 @@ class Sequence:
     # With recurrent layers: the slot of its state after each number of tokens, from `computed` on.
     states: dict[int, int] = field(default_factory=dict)
     fetches: list[PendingEmbeddings] = field(default_factory=list)  # For the items that it has yet to prefill.
+    pages_ahead: int = 0  # How many of the fetches that are PDF pages may be requested at a time.
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
     turn: int = 0  # A ticket from when it last ran in a contended step. The lowest has waited longest.
     blocked_since: int = 0  # The step at which it first had to wait for KV blocks.
@@ -165,7 +157,12 @@ class Sequence:
 
     @property
     def embeddings_in_flight(self) -> int:
-        return most_in_flight(self.fetches)
+        return self.most_in_flight(self.fetches)
+
+    def most_in_flight(self, fetches: list[PendingEmbeddings]) -> int:
+        """The most embeddings of these fetches that it will ever have asked for and not yet prefilled."""
+        pages = heapq.nlargest(self.pages_ahead, (fetch.size for fetch in fetches if fetch.is_page))
+        return sum(pages) + sum(fetch.size for fetch in fetches if not fetch.is_page)
 
     @property
     def reusable_blocks(self) -> int:
@@ -211,14 +208,17 @@ class Sequence:
         starts = ((span, span.embeddings_before(position)) for span in self.request.prompt.spans)
         wanted = ((span, start) for span, start in starts if start < span.plan.tokens)
         return [
-            PendingEmbeddings(span, start, start, place, bool(self.request.media[span.media_index].page))
-            for place, (span, start) in enumerate(wanted)
+            PendingEmbeddings(span, start, start, is_page=bool(self.request.media[span.media_index].page))
+            for span, start in wanted
         ]
 
-    def due_fetches(self) -> list[PendingEmbeddings]:
+    def take_due_fetches(self) -> list[PendingEmbeddings]:
         """The fetches to request now: all that have not been, except for pages that are too far ahead."""
-        later = {*[fetch for fetch in self.fetches if fetch.is_page][PAGES_AHEAD:]}
-        return [fetch for fetch in self.fetches if not fetch.requested and fetch not in later]
+        later = {*[fetch for fetch in self.fetches if fetch.is_page][self.pages_ahead :]}
+        due = [fetch for fetch in self.fetches if not fetch.requested and fetch not in later]
+        for place, fetch in enumerate(due):
+            fetch.place, fetch.requested = place, True
+        return due
 
     def drop_used_fetches(self) -> None:
         while self.fetches and self.fetches[0].span.embedded[-1].end <= self.computed:

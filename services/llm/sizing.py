@@ -120,7 +120,8 @@ def size_engine(
     _warn_of_items_past_the_context(worst, context, settings)
 
     # At most half the cache is held by sequences that wait for the encoder, so that text requests find room.
-    embeddings = min(embeddings, layout.tokens_in(blocks, BLOCK_SIZE) // 2)
+    half_the_cache = layout.tokens_in(blocks, BLOCK_SIZE) // 2
+    embeddings = min(embeddings, half_the_cache)
     limits = SchedulerLimits(
         blocks=blocks,
         sequences=sequences,
@@ -129,6 +130,7 @@ def size_engine(
         # While the tower runs it has half of the cores, and bounds prefill. In float32, short steps waste little.
         prefill_beside_items=16 if on_cpu and width == 4 else 0,
         embeddings=embeddings,
+        awaited_pages=half_the_cache,
         spare_embeddings=_spare_embeddings(embeddings, settings),
         windows=layout.windows,
         scales=layout.scales,

@@ -10,7 +10,7 @@ from foveal.services.llm.cache.manager import KVCacheManager, PrefixHit
 from foveal.services.llm.scheduling.fairness import Holdings, client_of, grouped, request_of
 from foveal.services.llm.scheduling.limits import SchedulerLimits
 from foveal.services.llm.scheduling.waiting import WaitingQueue
-from foveal.services.llm.sequence import PendingEmbeddings, Sequence, most_in_flight
+from foveal.services.llm.sequence import PendingEmbeddings, Sequence
 
 # These bound the time that admission adds to a step.
 _LOOKAHEAD = 64  # The search of the queue stops after this many requests that do not fit.
@@ -69,7 +69,12 @@ class AdmissionPolicy:
                 continue
             hit = self._cache.match(sequence)
             fetches = sequence.fetches_from(hit.end)
-            wanted = most_in_flight(fetches)
+            if pages := [fetch.size for fetch in fetches if fetch.is_page]:
+                sequence.pages_ahead = self.limits.pages_ahead(max(pages))
+                if not self._may_await_pages(sum(pages)):
+                    skipped.add(request)
+                    continue
+            wanted = sequence.most_in_flight(fetches)
             if wanted and (encoder_full or not self._fits_embeddings(wanted, load)):
                 encoder_full = True  # Prompts with media wait for the budget in order. Text passes them.
                 if not self._may_use_spare_embeddings(sequence, wanted, load):
@@ -111,6 +116,12 @@ class AdmissionPolicy:
 
     def _load(self) -> "_Load":
         return _Load(self.limits, self._cache, self._running, self._overdue)
+
+    def _may_await_pages(self, tokens: int) -> bool:
+        """A PDF reserves KV blocks for all its pages, so slow PDFs must not together fill the cache."""
+        awaited = [tokens, *(sum(f.size for f in other.fetches if f.is_page) for other in self._running)]
+        # The largest does not count, so that it holds up no other. It can be preempted, like any large prompt.
+        return not self.limits.awaited_pages or sum(awaited) - max(awaited) <= self.limits.awaited_pages
 
     def _fits_embeddings(self, wanted: int, load: "_Load") -> bool:
         """A prompt that exceeds the budget runs alone. PDFs' pages count as spare, so that it need not wait for one."""
@@ -206,7 +217,7 @@ class _Load:
     @cached_property
     def pages(self) -> int:
         """The part of `embeddings` that is for the pages of PDFs."""
-        return sum(most_in_flight([fetch for fetch in s.fetches if fetch.is_page]) for s in self._running if s.fetches)
+        return sum(s.most_in_flight([f for f in s.fetches if f.is_page]) for s in self._running if s.fetches)
 
     @cached_property
     def growth(self) -> int:

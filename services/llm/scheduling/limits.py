@@ -21,6 +21,7 @@ class SchedulerLimits:
     attention_context: int = 0  # If set, attending to a context of this length doubles a token's cost.
     read_context: int = 0  # If set, reading this many tokens from the KV cache costs 1.
     spare_embeddings: int = 0  # Extra budget, so that small prompts need not wait for a far larger one's embeddings.
+    awaited_pages: int = 0  # If set, the most KV tokens that several PDFs may reserve for pages that are yet to come.
     patience: int = 1000  # The steps for which later arrivals may pass a sequence that waits for KV blocks.
     windows: tuple[int, ...] = (0,)  # The sliding window of each group of layers with a block table. 0 is none.
     scales: tuple[int, ...] = ()  # If set, each group's blocks hold this multiple of the usual number of tokens.
@@ -30,6 +31,13 @@ class SchedulerLimits:
     ngram_drafts: bool = False  # --speculative ngram
     draft_slowdown: float = 1  # How much longer a step takes with any draft, which rules out overlap and CUDA graphs.
     draft_streams: int = 0  # With more streams than this, drafts gain less than proposing them costs.
+
+    def pages_ahead(self, page_tokens: int) -> int:
+        """How many of a prompt's PDF pages to ask for at a time. Two let the tower work while the decoder does.
+
+        The encoder draws them one by one, and any may be slow or hang, so a PDF must not hold the budget for them all.
+        """
+        return max(self.spare_embeddings // 2 // page_tokens, 2)
 
     def token_cost(self, context: int) -> float:
         return 1 + context / self.attention_context if self.attention_context else 1

@@ -188,8 +188,7 @@ class Scheduler:
         self._may_admit = self._admission.deferred
 
     def _request_embeddings(self, sequence: Sequence) -> None:
-        for fetch in sequence.due_fetches():
-            fetch.requested = True
+        for fetch in sequence.take_due_fetches():
             self._fetch(sequence, fetch)
 
     def _preempt(self, sequence: Sequence) -> None:

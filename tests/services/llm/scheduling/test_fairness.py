@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.services.llm.sequence import PAGES_AHEAD
 from support.scheduling import BLOCK, Simulation, answer, sequence
 
 A, B = b"a", b"b"
@@ -172,7 +171,7 @@ def test_a_long_pdf_whose_pages_never_come_delays_no_other_prompt(neighbour, ima
     pdf, other = sequence(*map(str, range(1, 31)), client=A), sequence(*"abcdefghijklmno"[:images], client=neighbour)
     simulation.add(pdf)
     simulation.step()
-    assert len(simulation.fetches) == PAGES_AHEAD
+    assert len(simulation.fetches) == 2
     simulation.add(other)
     simulation.step()
     assert [fetch.requested for fetch in other.fetches] == [True] * images
@@ -181,6 +180,17 @@ def test_a_long_pdf_whose_pages_never_come_delays_no_other_prompt(neighbour, ima
     steps(simulation, 20)
     assert (simulation.sent[other], pdf.computed) == (answer(other), 0)
     assert_all_are_answered(simulation, pdf)
+    assert {fetch.place for fetch in simulation.fetches if fetch.is_page} == {0, 1}
+
+
+def test_slow_pdfs_leave_room_in_the_cache_for_other_requests():
+    simulation = Simulation(blocks=200, sequences=64, embeddings=400, spare_embeddings=40, awaited_pages=400)
+    pdfs = [sequence(*(f"{number}{page}" for page in range(6)), client=bytes([number])) for number in range(1, 21)]
+    simulation.add(*pdfs)
+    steps(simulation, 3)
+    assert len(simulation.scheduler.running) == 7
+    assert steps_to_first_token(simulation, sequence([77] * 14, client=A)) == 1
+    assert_all_are_answered(simulation, *pdfs)
 
 
 def test_a_sequence_that_awaits_its_mask_holds_up_no_other():
