@@ -342,6 +342,15 @@ def test_a_table_without_cells_is_read_again_and_fails_the_page_if_it_stays_empt
     assert "Apples" in read("page.md")
 
 
+@pytest.mark.parametrize(("extra", "is_read_again"), [("", True), (element("picture", ""), False)])
+def test_a_page_that_lacks_half_its_text_is_read_again_unless_a_figure_may_have_it(
+    convert, server, page, extra, is_read_again
+):
+    server.answer = lambda body: WHOLE if picture(body).height < 2048 else GOOD + extra
+    assert convert(page).failure is None
+    assert (CLOSING in read("page.md")) == is_read_again
+
+
 def test_a_page_too_long_for_the_context_is_read_in_halves(convert, server):
     put("page.pdf", pdfs.pdf(lambda canvas: (canvas.drawString(72, 700, OPENING), canvas.drawString(72, 99, CLOSING))))
     answers = iter([[GOOD, "<text><loc_", {"finish_reason": "length"}], GOOD, element("text", CLOSING)])

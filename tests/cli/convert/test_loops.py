@@ -99,6 +99,7 @@ FIGURES = [[f"{number / 10}" for number in islice(random_numbers(), 4 * row, 4 *
 STEPS = [f"Step {number} of the plan" for number in range(1, 41)]
 CONTENTS = [f"{number} {line}{' .' * 60} {number * 3}" for number, line in enumerate(PROSE[:20])]
 OUTLINE = [f"1{'.1' * depth} Scope" for depth in range(20)]
+STARS = ["# " * width for width in range(1, 21)]
 TABLE_BOX = (50, 40, 450, 440)  # Around 40 lines.
 
 
@@ -119,7 +120,7 @@ def as_lines(lines):
         (CONTENTS, as_lines(CONTENTS)),
         (["N/A"] * 30 + ["0"] * 30 + ["Yes"] * 30, table(*[["N/A", "0", "Yes"]] * 30, box=TABLE_BOX)),
         (["0x00, " * 8] * 8, element("code", "0x00, " * 64, (50, 40, 250, 120))),
-        (OUTLINE, "\n".join(OUTLINE)),
+        (STARS, "\n".join(STARS)),
         (["_" * 80] * 4, f"{'_' * 80}\n\n" * 4 + "Signed here."),
     ],
     ids=[
@@ -133,7 +134,7 @@ def as_lines(lines):
         "contents",
         "by column",
         "bytes",
-        "outline",
+        "stars",
         "form",
     ],
 )
@@ -206,12 +207,26 @@ def test_a_table_in_a_scan_survives_and_one_that_runs_on_costs_under_300_tokens(
     assert feed(tokenizer, PageLoopDetector("", scan, is_patient=True), true)[0] is None
     for more in (FIGURES, ZEROS):
         detector = PageLoopDetector("", scan, is_patient=True)
-        assert feed(tokenizer, detector, table(*rows, *more * 5, box=place))[0].is_certain
+        loop, _ = feed(tokenizer, detector, table(*rows, *more * 5, box=place))
+        assert loop.is_certain
+        assert detector.text[: loop.start].count("<nl>") >= len(rows)
         assert len(tokenizer.encode(detector.text[len(true) :]).ids) < 300
 
 
-def test_a_phrase_that_repeats_in_a_second_reading_ends_with_its_box(tokenizer):
-    text = element("text", "of the " * 2000, box(3))
+def test_a_deep_outline_survives_if_the_text_layer_has_it(tokenizer):
+    assert feed(tokenizer, PageLoopDetector("\n".join(OUTLINE), ink(OUTLINE)), "\n".join(OUTLINE))[0] is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        element("text", "of the " * 2000, box(3)),
+        element("otsl", "<fcel>Name<fcel>Date<nl>" + "<ecel><ecel><nl>" * 500, (50, 40, 450, 140)),
+        "".join(islice(LOOPS["lines that grow"](), 60)),
+    ],
+    ids=["a phrase", "blank rows", "lines that grow"],
+)
+def test_a_loop_that_comes_again_in_a_second_reading_costs_under_300_tokens(tokenizer, text):
     loop, wasted = feed(tokenizer, PageLoopDetector("", ink(PROSE), is_patient=True), text)
     assert loop.is_certain
     assert wasted < 300

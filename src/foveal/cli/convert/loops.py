@@ -19,6 +19,7 @@ _SUSPECT_TOKENS = 150
 _CHECK_TOKENS = 12  # Tokens between checks.
 _BOXES_COMPARED = 6
 _MOST_COLUMNS = 100
+_MOST_ROWS = 200  # From the top of a page to its bottom.
 _TOKENS_IN_A_LINE = 20  # Of the lowest lines, of which a real one takes several.
 _TOKENS_ACROSS_THE_PAGE = 180  # In one line of small print, with a token for each character.
 _SPARE_TOKENS = 150  # What an element may have beyond the lines that are counted in its box.
@@ -138,12 +139,11 @@ class PageLoopDetector:
         grown = sum(1 for _ in takewhile(lambda pair: _has_grown(*pair), pairwise(lines)))
         if grown < _GROWING_LINES or starts[-grown - 1] > tail:
             return None
-        if self._share_in_layer(tail, len(self._symbols), in_order=True) > 0.5:
+        # A figure that is drawn with signs has no words for the text layer to vouch for.
+        has_words = any(symbol.word for symbol in self._symbols[tail:])
+        if not has_words or self._share_in_layer(tail, len(self._symbols), in_order=True) > 0.5:
             return None
-        is_past_the_page = grown > self._ink.lines_in((0, 0, 1, 1)) + _GROWING_LINES
-        if self._is_patient and not is_past_the_page:
-            return None
-        return Loop(self._symbols[starts[-grown - 1]].start, is_certain=is_past_the_page)
+        return Loop(self._symbols[starts[-grown - 1]].start)
 
     def _judge(self, repeat: _Repeat, tail: int) -> Loop | None:
         unit = self._symbols[repeat.start : repeat.start + repeat.period]
@@ -172,28 +172,34 @@ class PageLoopDetector:
             room = _MOST_COLUMNS
         else:
             room = self._ink.most_lines * _TOKENS_IN_A_LINE // sum(symbol.tokens for symbol in unit)
-        if times > room or (not boxes and self._overfills_its_box(repeat, has_cells, bool(lines))):
+        if not boxes and (loop := self._past_its_box(repeat, has_cells, bool(lines))):
+            return loop
+        if times > room:
             return self._loop(repeat)
         # Any table of figures has rows of one shape. It is in doubt only if a text layer that has the rest lacks it.
         if is_figures and self._share_in_layer(0, repeat.start, in_order=False) < 0.7:
             return None
         return None if self._is_patient else Loop(self._loop(repeat).start, is_certain=False)
 
-    def _overfills_its_box(self, repeat: _Repeat, has_cells: bool, has_lines: bool) -> bool:
-        """Whether the table or the paragraph that repeats is longer than the lines that the picture has in its box."""
+    def _past_its_box(self, repeat: _Repeat, has_cells: bool, has_lines: bool) -> Loop | None:
+        """A loop if the table or the paragraph that repeats has more lines than the picture has in its box."""
         if not self._boxes or (has_cells and not has_lines):
-            return False
-        start, box = self._boxes[-1]
-        if not (start < repeat.start and (room := self._ink.lines_in(box))):
-            return False
+            return None
+        start, (left, top, right, bottom) = self._boxes[-1]
+        if not (start < repeat.start and (room := self._ink.lines_in((left, top, right, bottom)))):
+            return None
         if not has_lines:
-            most = room * (box[2] - box[0]) * _TOKENS_ACROSS_THE_PAGE
-            return sum(symbol.tokens for symbol in self._symbols[start:]) > most + _SPARE_TOKENS
-        starts = [start, *(index for index in self._line_starts if index > start), len(self._symbols)]
-        # A blank row leaves no line in the picture.
-        lines = (self._symbols[begin:end] for begin, end in pairwise(starts))
-        rows = [line for line in lines if any(symbol.kind in ("word", "number") for symbol in line)]
-        return sum(symbol.tokens for row in rows[room:] for symbol in row) > _SPARE_TOKENS
+            tokens = sum(symbol.tokens for symbol in self._symbols[start:])
+            is_past = tokens > room * (right - left) * _TOKENS_ACROSS_THE_PAGE + _SPARE_TOKENS
+            return self._loop(repeat) if is_past else None
+        starts = [start, *(index for index in self._line_starts if index > start)]
+        rows = [self._symbols[begin:end] for begin, end in pairwise(starts)]
+        # A blank row leaves no line in the picture, so only the box's height bounds those.
+        written = [row for row in rows if any(symbol.kind in ("word", "number") for symbol in row)]
+        for extra in (written[room:], rows[int(abs(bottom - top) * _MOST_ROWS) + 1 :]):
+            if sum(symbol.tokens for row in extra for symbol in row) > _SPARE_TOKENS:
+                return Loop(extra[0][0].start)
+        return None
 
     def _repeated_boxes(self, repeat: _Repeat) -> list[tuple[Box, list[Box], Box]]:
         """The last few boxes of repeated text, each with all the boxes before it and the box of the text's twin."""

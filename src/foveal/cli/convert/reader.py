@@ -29,7 +29,7 @@ _LEADER = re.compile(r"(\. ?){5} ?(\d+|[ivx]+)\b")
 _MARGIN = re.compile(r"<(page_header|page_footer)>.*?</\1>", re.DOTALL)
 _EMPTY_TABLE = re.compile(r"<otsl>(<loc_\d+>){4}\s*(</otsl>|<caption>)")
 _FIGURE = re.compile(r"<picture>|<chart>|<\|ref\|>")
-_LEAST_SHARE = 0.85
+_LEAST_SHARE, _LEAST_FIRST_SHARE = 0.85, 0.7  # Of the text layer's words, in a retry and in a first reading.
 _FEWEST_WORDS = 20  # A text layer with fewer may be a stamp on a scan.
 
 
@@ -104,7 +104,7 @@ class PageReader:
     def _lacks_much(self, transcripts: list[Transcript], ink: Ink, is_retry: bool) -> bool:
         """A model may escape a loop by ending the page, so a retry must have most of the words that are known.
 
-        A first reading need only have a body, since a text layer also has the labels in figures, which models skip.
+        A first reading with a figure need only have a body, since a text layer has the figure's labels too.
         No reading may have a table without cells, which granite-docling sometimes writes in place of a real one.
         """
         found = word_counts(transcripts)
@@ -117,7 +117,9 @@ class PageReader:
         if not has_body and (found.total() < layer.total() / 2 if has_layer else ink.has_more_than(found.total())):
             return True
         if not is_retry:
-            return False
+            shared = (found & layer).total()
+            agrees = has_layer and shared >= _LEAST_SHARE * found.total()  # The text layer is not a poor OCR's.
+            return agrees and shared < _LEAST_FIRST_SHARE * layer.total() and _is_all_text(text)
         best = word_counts(self._best)
         is_garbled = best.total() >= _FEWEST_WORDS and (best & layer).total() < best.total() / 2
         if has_layer and not is_garbled:
@@ -146,6 +148,11 @@ class PageReader:
 
         request = self._model.request(view, self._text_layer, begun, fields or {})
         return await self._sender.stream(_ROUTE, request, read)
+
+
+def _is_all_text(text: str) -> bool:
+    """Whether the answer shows that its page has no figure and no formula. Only DocTags can show that."""
+    return "<doctag>" in text and "<formula>" not in text and not _FIGURE.search(text)
 
 
 def word_counts(transcripts: Iterable[Transcript]) -> Counter[str]:
