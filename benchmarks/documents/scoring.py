@@ -10,6 +10,9 @@ from rapidfuzz.distance import Levenshtein
 _COMMENTS_AND_FENCES = re.compile(r"<!--.*?-->|^```\w*$", re.DOTALL | re.MULTILINE)
 # White space, Markdown's marks, and the bullets, dashes and quotes that have several spellings.
 _IGNORED = re.compile("[\\s|#*_`\\\\'\"\\-\xad\u2010-\u2015\u2018-\u201f\u2022\u2212]")
+# Two things among those count: the gap between two numbers, which may be a table's cells, and a number's sign.
+_GAP = re.compile(r"(?<=\d)[\s|]+(?=\d)")
+_SIGN = re.compile(r"(?<![^\s|])[-\u2013\u2212](?=\d)")
 _LEADERS = re.compile(r"[.\xb7]{3,}")
 _HEADER_LINES = 2  # At each end of a page.
 
@@ -35,10 +38,11 @@ def score(markdown: str, text: str, has_headers: bool = False) -> Score:
     read = _reduce(html.unescape(_COMMENTS_AND_FENCES.sub("", markdown)))
     lines = [line for line in text.splitlines() if line.strip()]
     spare = range(_HEADER_LINES + 1 if has_headers and len(lines) > 4 * _HEADER_LINES else 1)
-    whole, *shorter = (_reduce("".join(lines[top : len(lines) - bottom])) for top in spare for bottom in spare)
+    whole, *shorter = (_reduce("\n".join(lines[top : len(lines) - bottom])) for top in spare for bottom in spare)
     errors = min(Levenshtein.distance(read, known) for known in (whole, *shorter))
     return Score(min(errors, len(whole)), len(whole))
 
 
 def _reduce(text: str) -> str:
-    return _LEADERS.sub("", _IGNORED.sub("", unicodedata.normalize("NFKC", text)))
+    marked = _GAP.sub(";", _SIGN.sub("~", unicodedata.normalize("NFKC", text)))
+    return _LEADERS.sub("", _IGNORED.sub("", marked))

@@ -93,7 +93,9 @@ def test_markup_and_typography_are_not_errors():
 
 def test_each_wrong_missing_or_added_character_is_an_error_up_to_the_pages_length():
     assert score("York 1,50", "York 1.50") == Score(1, 8)
-    assert score("| 0 | 0 |", "0 0\n0 0\n0 0") == Score(4, 6)
+    assert score("| 0 | 0 |", "0 0\n0 0\n0 0") == Score(8, 11)
+    assert score("| 12 | 3 |", "1 23").errors == 2
+    assert score("| York | 4 |", "York -4").errors == 1
     assert score("", "York") == score("York" * 1000, "York") == Score(4, 4)
 
 
