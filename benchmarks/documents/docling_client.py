@@ -18,7 +18,22 @@ from docling.models.utils.generation_utils import DocTagsRepetitionStopper, Tail
 from docling.pipeline.vlm_pipeline import VlmPipeline
 
 _CUT_SHORT = (VlmStopReason.LENGTH, VlmStopReason.STOP_SEQUENCE)
+_CHECK_EVERY = 31  # Calls. The pages of a batch share one count, and with a prime each has its turn.
 _LONGEST_UNIT = 32  # Characters. With the default of 64, a table's equal rows would count as a loop.
+
+
+class _DocTagsStopper(DocTagsRepetitionStopper):
+    """docling's ignores its own `lookback_tokens` and `N`, and searches the whole prompt and answer at every token.
+
+    That takes longer than the model does, so this one searches the tail, every so often.
+    """
+
+    def lookback_tokens(self) -> int:
+        return int(self._lookback_tokens)
+
+    def should_stop(self, s: str) -> bool:
+        self._call_count += 1
+        return self._call_count % _CHECK_EVERY == 0 and bool(super().should_stop(s))
 
 
 def _options(given: argparse.Namespace) -> VlmConvertOptions:
@@ -33,7 +48,7 @@ def _options(given: argparse.Namespace) -> VlmConvertOptions:
     options = VlmConvertOptions.from_preset("granite_docling", engine_options=engine)
     options.model_spec.max_new_tokens = given.max_tokens
     options.model_spec.extra_generation_config["custom_stopping_criteria"] = [
-        DocTagsRepetitionStopper(lookback_tokens=lookback),
+        _DocTagsStopper(lookback_tokens=lookback),
         TailRepetitionStopper(max_unit=_LONGEST_UNIT),
     ]
     return options
