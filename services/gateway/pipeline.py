@@ -87,8 +87,10 @@ class Prepared:
             item = self.generate.media[span.media_index]
             item_tiles = sources.get(span.media_index) or TileSources(span.media_index)
             size = Size(item.header.width, item.header.height)
-            tokens = span.plan.tokens
-            details.append(ItemDetails(item.origin, item.modality, tokens, size, layout, item_tiles, item.page))
+            times = tuple(item.header.frame_times[frame] for frame in span.plan.frames if item.header.frame_times)
+            details.append(
+                ItemDetails(item.origin, item.modality, span.plan.tokens, size, layout, item_tiles, item.page, times)
+            )
         return tuple(details)
 
 

@@ -96,6 +96,7 @@ class ItemDetails:
     layout: Layout
     tiles: TileSources
     page: int = 0  # Counted from 1, if the item is a page of a PDF.
+    frame_times: tuple[float, ...] = ()  # Of the frames that were sampled from a video, in seconds.
 
 
 @dataclass(frozen=True, slots=True)

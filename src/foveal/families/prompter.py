@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from foveal.checkpoint import Checkpoint
 from foveal.errors import InvalidRequest, StartupError
+from foveal.families.clips import clip
 from foveal.placeholders import Replacement
 from foveal.records import Array, Header, Layout, Media, Modality, Options, Plan, Positions, Prompt
 
@@ -98,6 +99,7 @@ class Prompter:
 
     def plan_item(self, media: Media, options: Options) -> Plan:
         """Plan a media item or precomputed embeddings. The plan records its options, so they are part of its id."""
+        media, first_frame = clip(media)
         options = self.check_options(options | media.options)
         header = media.header
         source_known = header.width or header.samples
@@ -106,4 +108,4 @@ class Prompter:
         )
         if header.embeddings and header.embeddings != plan.tokens:
             raise media.refuse(f"has {header.embeddings} embeddings, but this model makes {plan.tokens} for it.")
-        return replace(plan, options=options | plan.options)
+        return replace(plan, frames=tuple(first_frame + each for each in plan.frames), options=options | plan.options)

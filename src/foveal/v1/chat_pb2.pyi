@@ -86,7 +86,7 @@ class CallPiece(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class ItemDetails(_message.Message):
-    __slots__ = ("origin", "modality", "tokens", "size", "layout", "tiles", "page")
+    __slots__ = ("origin", "modality", "tokens", "size", "layout", "tiles", "page", "frame_times")
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     MODALITY_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,7 @@ class ItemDetails(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
+    FRAME_TIMES_FIELD_NUMBER: _ClassVar[int]
     origin: str
     modality: _media_pb2.Modality
     tokens: int
@@ -101,7 +102,8 @@ class ItemDetails(_message.Message):
     layout: _media_pb2.Layout
     tiles: _media_pb2.TileSources
     page: int
-    def __init__(self, origin: _Optional[str] = ..., modality: _Optional[_Union[_media_pb2.Modality, str]] = ..., tokens: _Optional[int] = ..., size: _Optional[_Union[_media_pb2.Size, _Mapping]] = ..., layout: _Optional[_Union[_media_pb2.Layout, _Mapping]] = ..., tiles: _Optional[_Union[_media_pb2.TileSources, _Mapping]] = ..., page: _Optional[int] = ...) -> None: ...
+    frame_times: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, origin: _Optional[str] = ..., modality: _Optional[_Union[_media_pb2.Modality, str]] = ..., tokens: _Optional[int] = ..., size: _Optional[_Union[_media_pb2.Size, _Mapping]] = ..., layout: _Optional[_Union[_media_pb2.Layout, _Mapping]] = ..., tiles: _Optional[_Union[_media_pb2.TileSources, _Mapping]] = ..., page: _Optional[int] = ..., frame_times: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")

@@ -12,6 +12,7 @@ from foveal.services.gateway.request import Source
 
 MAX_LISTED_FRAMES = 2048
 _LISTED_FPS = 1.0  # The default frame rate of a video that is given as a list of images.
+_SAMPLING = ("num_frames", "start", "end")  # The options of a video, whether it is a file or a list.
 _INLINE = "data:;base64,"
 _FRAME_LIST = "data:video/jpeg;base64,"  # vLLM's form of a video: base64 images with commas between them.
 
@@ -59,6 +60,8 @@ class ImagePart(MediaPart):
 class VideoUrl(ImageUrl):
     fps: Fps | None = None
     num_frames: int | None = None
+    start: Seconds | None = None
+    end: Seconds | None = None
 
 
 class VideoPart(MediaPart):
@@ -68,12 +71,12 @@ class VideoPart(MediaPart):
     def item(self) -> tuple[Media, Source]:
         video = self.video_url
         if not video.url.startswith(_FRAME_LIST):
-            options = video.model_dump(include={"fps", "num_frames"}, exclude_none=True)
+            options = video.model_dump(include={"fps", *_SAMPLING}, exclude_none=True)
             return Media(Modality.VIDEO, options=options, low_detail=video.detail == "low"), video.url
         if video.url.count(",") > MAX_LISTED_FRAMES:
             raise InvalidRequest(f"A video may list at most {MAX_LISTED_FRAMES} frames.", param="messages")
         frames = [_INLINE + frame for frame in video.url.removeprefix(_FRAME_LIST).split(",")]
-        fields = video.model_dump(include={"fps", "num_frames", "detail"})
+        fields = video.model_dump(include={"fps", "detail", *_SAMPLING})
         return FramesPart.model_validate({"type": "video", "video": frames, **fields}).item()
 
 
@@ -85,6 +88,8 @@ class FramesPart(MediaPart):
     fps: Fps = _LISTED_FPS
     timestamps: Annotated[list[Seconds], Field(max_length=MAX_LISTED_FRAMES)] = []
     num_frames: int | None = None
+    start: Seconds | None = None
+    end: Seconds | None = None
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
     @model_validator(mode="after")
@@ -98,7 +103,7 @@ class FramesPart(MediaPart):
         times = tuple(self.timestamps or (index / self.fps for index in range(len(self.video))))
         step = times[-1] - times[-2] if len(times) > 1 else 1 / self.fps
         header = Header(frame_times=times, duration=times[-1] + step, sampled=True) if times else Header()
-        options = self.model_dump(include={"num_frames"}, exclude_none=True)
+        options = self.model_dump(include={*_SAMPLING}, exclude_none=True)
         return Media(Modality.VIDEO, header=header, options=options, low_detail=self.detail == "low"), (*self.video,)
 
 

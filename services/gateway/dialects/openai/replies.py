@@ -194,7 +194,8 @@ def logprobs_json(delta: Delta) -> list[Json]:
 
 def item_json(item: ItemDetails) -> Json:
     head = {"origin": item.origin, "modality": item.modality.word, "tokens": item.tokens}
-    return head | ({"page": item.page} if item.page else {}) | asdict(item.size) | asdict(item.layout)
+    own = {name: value for name, value in (("page", item.page), ("frame_times", item.frame_times)) if value}
+    return head | own | asdict(item.size) | asdict(item.layout)
 
 
 def _token(each: Logprob) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from foveal.families.clips import clip
 from foveal.families.qwen2vl import prompt
 from foveal.records import Media, Plan
 
@@ -17,7 +18,8 @@ class Prompter(prompt.Prompter):
         rate = self.steps_per_second
         shown = np.array(media.header.frame_times)
         if plan.frames:
-            seconds = (max(media.header.duration, shown[-1]) - shown[0]) * self.group / len(plan.frames)
+            part = clip(media)[0].header
+            seconds = (max(part.duration, part.frame_times[-1]) - part.frame_times[0]) * self.group / len(plan.frames)
         else:
             (seconds,) = prompt.read_numbers(media, "second_per_grid_ts", 1) or [self.group / prompt.FPS]
         if groups * seconds * rate > _MAX_TIME_POSITION:
