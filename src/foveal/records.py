@@ -430,6 +430,23 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
+class Retrieval:
+    """What to embed or score: `input`, `query`, `document`, a `query` with a `document`, `chat` or `token_ids`."""
+
+    input: tuple[Part, ...] = ()
+    query: tuple[Part, ...] = ()
+    document: tuple[Part, ...] = ()
+    chat: Chat | None = None
+    token_ids: tuple[int, ...] = ()
+    instruction: str | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int = 0
+    truncate_left: bool = False
+    max_query_tokens: int = 0
+    max_document_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class RenderRequest:
     chat: Chat | None = None
     text: str | None = None
@@ -440,6 +457,7 @@ class RenderRequest:
     add_special_tokens: bool = True
     client: bytes = b""
     call_formats: tuple[str, ...] = ()
+    retrieval: Retrieval | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -504,6 +522,20 @@ class Emitted:
 
 
 @dataclass(frozen=True, slots=True)
+class PoolingParams:
+    """What a request may change about the checkpoint's own pooling."""
+
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    every_token: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dimensions is not None and not 1 <= self.dimensions < 2**31:
+            message = f"dimensions must be from 1 to the model's own width, not {self.dimensions}."
+            raise InvalidRequest(message, "dimensions")
+
+
+@dataclass(frozen=True, slots=True)
 class GenerateRequest:
     prompt: Prompt
     media: tuple[Media, ...] = ()
@@ -514,6 +546,7 @@ class GenerateRequest:
     client: bytes = b""
     group: bytes = b""
     prediction: str = field(default="", repr=False)
+    pooling: PoolingParams | None = None
 
 
 @dataclass(slots=True)  # A step makes one for each stream, and a frozen one takes five times as long to make.
@@ -527,3 +560,5 @@ class GenerateResponse:
     tiles: tuple[TileSources, ...] = ()
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    pooled: Array | None = None
+    pooled_start: int = 0

@@ -47,7 +47,7 @@ class LlmServiceServicer:
     """
 
     def Generate(self, request, context):
-        """Streams an answer's tokens. Cancelling frees its blocks and its work in the encoder.
+        """Streams an answer's tokens, or a pooling model's result. Cancelling frees its blocks and its work in the encoder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
