@@ -176,3 +176,9 @@ def test_a_video_is_answered_as_transformers_answers_it(checkpoint, processor):
             assert answer.choices[0].message.content.strip() == expected.text.strip()
         counters = stack.counters("encoder")
         assert (counters["tiles_encoded"], counters["items_probed"]) == (3, 1)  # So each form gave the same pixels.
+
+        part = {"type": "video_url", "video_url": {"url": inline, "start": 2, "end": 5, "num_frames": 2}}
+        messages = [{"role": "user", "content": [part, text_part(QUESTION)]}]
+        answer = stack.chat(messages, max_tokens=1, extra_body={"return_details": True})
+        (item,) = answer.choices[0].details["media"]
+        assert (item["frame_times"], item["encoded_tiles"]) == ([2, 4], [])
