@@ -23,6 +23,7 @@ from foveal.layers.weights import Weights
 from foveal.media.decode import probe
 from foveal.media.header import needs_probe
 from foveal.media.limits import MediaLimits
+from foveal.media.thumbnail import thumbnail
 from foveal.records import (
     Array,
     EncodeRequest,
@@ -33,6 +34,7 @@ from foveal.records import (
     Media,
     Modality,
     PdfPage,
+    Plan,
     digest,
 )
 from foveal.resources.budget import device_memory
@@ -184,6 +186,10 @@ class Encoder:
         except BadMedia as error:
             raise media.refuse(error.reason) from None
         return await asyncio.to_thread(entries.unpack_header, value)
+
+    async def thumbnail(self, media: Media, client: bytes = b"") -> bytes:
+        work, cost = partial(thumbnail, media, self._media_limits), decode_cost(EncodeRequest(media, Plan(0)))
+        return await self.decoders.run(work, cost, self._priorities.assign(client, 0))
 
     async def read_pdf(self, media: Media, cache_scope: bytes = b"", client: bytes = b"") -> tuple[PdfPage, ...]:
         """Read the size and the text of each page. `media.content_hash` must already be set."""

@@ -32,6 +32,8 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
     ) -> encoder_pb2.ProbeResponse:
         async with self.server.work(encoder_pb2.ProbeRequest, context):
             record = await uploads.receive(request, encoder_pb2.ProbeRequest, ProbeRequest)
+            if record.thumbnail:
+                return encoder_pb2.ProbeResponse(thumbnail=await self.encoder.thumbnail(record.media, record.client))
             if record.media.is_pdf:
                 pages = await self.encoder.read_pdf(record.media, record.cache_scope, record.client)
                 return encoder_pb2.ProbeResponse(pages=[wire.to_message(page, media_pb2.PdfPage) for page in pages])

@@ -3,11 +3,11 @@
 from array import array
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 
-from foveal.errors import NotFound
+from foveal.errors import BadMedia, FileNeeded, NotFound
 from foveal.records import (
     ExpandRequest,
     Expansion,
@@ -76,8 +76,14 @@ class GrpcBackend:
     async def read_pdf(self, media: Media, cache_scope: bytes, client: bytes) -> tuple[PdfPage, ...]:
         return tuple(wire.to_record(page, PdfPage) for page in (await self._probe(media, cache_scope, client)).pages)
 
-    async def _probe(self, media: Media, cache_scope: bytes, client: bytes) -> encoder_pb2.ProbeResponse:
-        request, payloads = uploads.detach(ProbeRequest(media, cache_scope, client))
+    async def thumbnail(self, media: Media, client: bytes) -> bytes:
+        """A picture's grey levels in 64 x 64 cells. An encoder of an older release gives none."""
+        return (await self._probe(media, b"", client, thumbnail=True)).thumbnail
+
+    async def _probe(
+        self, media: Media, cache_scope: bytes, client: bytes, thumbnail: bool = False
+    ) -> encoder_pb2.ProbeResponse:
+        request, payloads = uploads.detach(ProbeRequest(media, cache_scope, client, thumbnail))
         cost = size_of(request.media) // _BYTES_PER_COST
         message = await off_loop_if_large(cost, wire.to_message, request, encoder_pb2.ProbeRequest)
         return await self.encoders.call(message, partial(by_hash, media.content_hash), payloads)
@@ -100,12 +106,28 @@ class GrpcBackend:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[GenerateResponse, None]:
         """Stream the LLM's responses. If its replica is lost, another resumes from the tokens received so far."""
+        emitted = defaultdict[int, "array[int]"](lambda: array("I"))
+        if seen := request.seen_media:
+            named = tuple(item if item.page else item.without_payload() for item in request.media[:seen])
+            with suppress(FileNeeded, BadMedia):  # An LLM of an older release gives the second.
+                lighter = replace(request, media=named + request.media[seen:])
+                async with aclosing(self._generate(lighter, emitted)) as responses:
+                    async for response in responses:
+                        yield response
+                return
+        async with aclosing(self._generate(replace(request, seen_media=0), emitted)) as responses:
+            async for response in responses:
+                yield response
+
+    async def _generate(
+        self, request: GenerateRequest, emitted: "defaultdict[int, array[int]]"
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        """`emitted` has each choice's tokens so far, and gets the new ones."""
         await space_out(request.client, sum(map(size_of, request.media)))
         request, payloads = uploads.detach(request)
         cost = _generate_cost(request)
         run = in_subprocess if has_many_values([item.options for item in request.media]) else off_loop_if_large
         message = await run(cost, wire.to_message, request, llm_pb2.GenerateRequest)
-        emitted = defaultdict[int, "array[int]"](lambda: array("I"))
 
         def resumed_request() -> llm_pb2.GenerateRequest:
             del message.resume[:]

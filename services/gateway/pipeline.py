@@ -122,6 +122,14 @@ class Pipeline:
             check_grammar(request.sampling.get("grammar"), self.settings)
         self.intake.check(request.media)
 
+    async def take(self, request: Request) -> tuple[Media, ...]:
+        """Check and hash a request's media, for a caller that will use them in many prompts: see `Request.taken`."""
+        return await self.intake.take(request.media, await self._scope_of(request), request.client)
+
+    async def _scope_of(self, request: Request) -> bytes:
+        tenant = b"" if self.settings.share_across_tenants else request.tenant
+        return await off_loop_if_large(len(request.cache_salt), _cache_scope, request.cache_salt, tenant)
+
     async def render(self, request: Request, limit: int) -> Prepared:
         """Render the prompt, which must have fewer than `limit` tokens.
 
@@ -130,9 +138,8 @@ class Pipeline:
         began = time.monotonic()
         prompt = request.prompt
         await self._check_length(prompt, limit)
-        tenant = b"" if self.settings.share_across_tenants else request.tenant
-        scope = await off_loop_if_large(len(request.cache_salt), _cache_scope, request.cache_salt, tenant)
-        media = await self.intake.take(request.media, scope, request.client)
+        scope = await self._scope_of(request)
+        media = request.media if request.taken else await self.intake.take(request.media, scope, request.client)
         text_layer = ""
         if any(item.is_pdf for item in media):
             prompt, media, text_layer = await paginate(
@@ -157,7 +164,8 @@ class Pipeline:
         )
         # The LLM needs a tokenizer to draft from text.
         prediction = request.prediction or ("" if self.settings.skip_tokenizer_init else text_layer)
-        return Prepared(replace(generate, prediction=prediction), rendered, time.monotonic() - began)
+        generate = replace(generate, prediction=prediction, seen_media=request.seen_media)
+        return Prepared(generate, rendered, time.monotonic() - began)
 
     async def _render_with_expansions(self, scope: bytes, request: RenderRequest) -> RenderResponse:
         """The renderer cannot plan the images of a model that runs through transformers, so the encoder does."""

@@ -67,6 +67,8 @@ class Request:
     group: bytes = b""  # The same for all the prompts of one API request.
     prediction: str = field(default="", repr=False)  # Text that the answer is expected to resemble.
     keeps_stop: bool = False  # Whether the stop string that ends the answer stays in its text.
+    taken: bool = False  # Whether `media` came from `Pipeline.take`, and so need no hashing.
+    seen_media: int = 0  # So many first items have been prefilled, and their files are sent only if the LLM asks.
 
     def __post_init__(self) -> None:
         if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):

@@ -62,7 +62,7 @@ class DeviceBroken(Lost):
 
 
 class FileNeeded(FovealError):
-    """An encoder was asked for a page of a PDF that it does not have. The caller asks again, with the file."""
+    """A call left out a file that the service was thought to have no need of. The caller asks again, with the file."""
 
 
 class Overloaded(FovealError):

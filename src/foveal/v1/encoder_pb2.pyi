@@ -50,22 +50,26 @@ class EncodeResponse(_message.Message):
     def __init__(self, embeddings: _Optional[_Union[_media_pb2.Array, _Mapping]] = ..., tile: _Optional[int] = ..., cached: _Optional[bool] = ..., bytes_in_buffer: _Optional[int] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
-    __slots__ = ("media", "cache_scope", "client")
+    __slots__ = ("media", "cache_scope", "client", "thumbnail")
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
+    THUMBNAIL_FIELD_NUMBER: _ClassVar[int]
     media: _media_pb2.Media
     cache_scope: bytes
     client: bytes
-    def __init__(self, media: _Optional[_Union[_media_pb2.Media, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., client: _Optional[bytes] = ...) -> None: ...
+    thumbnail: bool
+    def __init__(self, media: _Optional[_Union[_media_pb2.Media, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., client: _Optional[bytes] = ..., thumbnail: _Optional[bool] = ...) -> None: ...
 
 class ProbeResponse(_message.Message):
-    __slots__ = ("header", "pages")
+    __slots__ = ("header", "pages", "thumbnail")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    THUMBNAIL_FIELD_NUMBER: _ClassVar[int]
     header: _media_pb2.Header
     pages: _containers.RepeatedCompositeFieldContainer[_media_pb2.PdfPage]
-    def __init__(self, header: _Optional[_Union[_media_pb2.Header, _Mapping]] = ..., pages: _Optional[_Iterable[_Union[_media_pb2.PdfPage, _Mapping]]] = ...) -> None: ...
+    thumbnail: bytes
+    def __init__(self, header: _Optional[_Union[_media_pb2.Header, _Mapping]] = ..., pages: _Optional[_Iterable[_Union[_media_pb2.PdfPage, _Mapping]]] = ..., thumbnail: _Optional[bytes] = ...) -> None: ...
 
 class ExpandRequest(_message.Message):
     __slots__ = ("media", "among_others", "cache_scope", "client")

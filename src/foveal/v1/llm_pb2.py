@@ -27,7 +27,7 @@ from foveal.v1 import prompt_pb2 as foveal_dot_v1_dot_prompt__pb2
 from foveal.v1 import sampling_pb2 as foveal_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x66oveal/v1/llm.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\x1a\x16\x66oveal/v1/prompt.proto\x1a\x18\x66oveal/v1/sampling.proto\"\xa4\x02\n\x0fGenerateRequest\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.foveal.v1.Prompt\x12\x1f\n\x05media\x18\x02 \x03(\x0b\x32\x10.foveal.v1.Media\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.foveal.v1.Sampling\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x04 \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\x05 \x01(\t\x12\"\n\x06resume\x18\x06 \x03(\x0b\x32\x12.foveal.v1.Emitted\x12\x0e\n\x06\x63lient\x18\x07 \x01(\x0c\x12\r\n\x05group\x18\x08 \x01(\x0c\x12\x12\n\nprediction\x18\t \x01(\t\x12)\n\x07pooling\x18\n \x01(\x0b\x32\x18.foveal.v1.PoolingParams\"|\n\rPoolingParams\x12\x17\n\ndimensions\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x0b\x65very_token\x18\x03 \x01(\x08\x42\r\n\x0b_dimensionsB\x11\n\x0f_use_activation\",\n\x07\x45mitted\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\xef\x02\n\x10GenerateResponse\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.foveal.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12%\n\x08logprobs\x18\x05 \x03(\x0b\x32\x13.foveal.v1.Logprobs\x12#\n\x07timings\x18\x06 \x01(\x0b\x32\x12.foveal.v1.Timings\x12%\n\x05tiles\x18\x07 \x03(\x0b\x32\x16.foveal.v1.TileSources\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x08 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\t \x01(\r\x12 \n\x06pooled\x18\n \x01(\x0b\x32\x10.foveal.v1.Array\x12\x14\n\x0cpooled_start\x18\x0b \x01(\r2S\n\nLlmService\x12\x45\n\x08Generate\x12\x1a.foveal.v1.GenerateRequest\x1a\x1b.foveal.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x66oveal/v1/llm.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\x1a\x16\x66oveal/v1/prompt.proto\x1a\x18\x66oveal/v1/sampling.proto\"\xb8\x02\n\x0fGenerateRequest\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.foveal.v1.Prompt\x12\x1f\n\x05media\x18\x02 \x03(\x0b\x32\x10.foveal.v1.Media\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.foveal.v1.Sampling\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x04 \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\x05 \x01(\t\x12\"\n\x06resume\x18\x06 \x03(\x0b\x32\x12.foveal.v1.Emitted\x12\x0e\n\x06\x63lient\x18\x07 \x01(\x0c\x12\r\n\x05group\x18\x08 \x01(\x0c\x12\x12\n\nprediction\x18\t \x01(\t\x12)\n\x07pooling\x18\n \x01(\x0b\x32\x18.foveal.v1.PoolingParams\x12\x12\n\nseen_media\x18\x0b \x01(\r\"|\n\rPoolingParams\x12\x17\n\ndimensions\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x0b\x65very_token\x18\x03 \x01(\x08\x42\r\n\x0b_dimensionsB\x11\n\x0f_use_activation\",\n\x07\x45mitted\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\xef\x02\n\x10GenerateResponse\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.foveal.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12%\n\x08logprobs\x18\x05 \x03(\x0b\x32\x13.foveal.v1.Logprobs\x12#\n\x07timings\x18\x06 \x01(\x0b\x32\x12.foveal.v1.Timings\x12%\n\x05tiles\x18\x07 \x03(\x0b\x32\x16.foveal.v1.TileSources\x12\"\n\x1a\x61\x63\x63\x65pted_prediction_tokens\x18\x08 \x01(\r\x12\"\n\x1arejected_prediction_tokens\x18\t \x01(\r\x12 \n\x06pooled\x18\n \x01(\x0b\x32\x10.foveal.v1.Array\x12\x14\n\x0cpooled_start\x18\x0b \x01(\r2S\n\nLlmService\x12\x45\n\x08Generate\x12\x1a.foveal.v1.GenerateRequest\x1a\x1b.foveal.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,13 +35,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foveal.v1.llm_pb2', _global
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=108
-  _globals['_GENERATEREQUEST']._serialized_end=400
-  _globals['_POOLINGPARAMS']._serialized_start=402
-  _globals['_POOLINGPARAMS']._serialized_end=526
-  _globals['_EMITTED']._serialized_start=528
-  _globals['_EMITTED']._serialized_end=572
-  _globals['_GENERATERESPONSE']._serialized_start=575
-  _globals['_GENERATERESPONSE']._serialized_end=942
-  _globals['_LLMSERVICE']._serialized_start=944
-  _globals['_LLMSERVICE']._serialized_end=1027
+  _globals['_GENERATEREQUEST']._serialized_end=420
+  _globals['_POOLINGPARAMS']._serialized_start=422
+  _globals['_POOLINGPARAMS']._serialized_end=546
+  _globals['_EMITTED']._serialized_start=548
+  _globals['_EMITTED']._serialized_end=592
+  _globals['_GENERATERESPONSE']._serialized_start=595
+  _globals['_GENERATERESPONSE']._serialized_end=962
+  _globals['_LLMSERVICE']._serialized_start=964
+  _globals['_LLMSERVICE']._serialized_end=1047
 # @@protoc_insertion_point(module_scope)

@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "media", "sampling", "cache_scope", "adapter", "resume", "client", "group", "prediction", "pooling")
+    __slots__ = ("prompt", "media", "sampling", "cache_scope", "adapter", "resume", "client", "group", "prediction", "pooling", "seen_media")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class GenerateRequest(_message.Message):
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PREDICTION_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    SEEN_MEDIA_FIELD_NUMBER: _ClassVar[int]
     prompt: _prompt_pb2.Prompt
     media: _containers.RepeatedCompositeFieldContainer[_media_pb2.Media]
     sampling: _sampling_pb2.Sampling
@@ -31,7 +32,8 @@ class GenerateRequest(_message.Message):
     group: bytes
     prediction: str
     pooling: PoolingParams
-    def __init__(self, prompt: _Optional[_Union[_prompt_pb2.Prompt, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Emitted, _Mapping]]] = ..., client: _Optional[bytes] = ..., group: _Optional[bytes] = ..., prediction: _Optional[str] = ..., pooling: _Optional[_Union[PoolingParams, _Mapping]] = ...) -> None: ...
+    seen_media: int
+    def __init__(self, prompt: _Optional[_Union[_prompt_pb2.Prompt, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_media_pb2.Media, _Mapping]]] = ..., sampling: _Optional[_Union[_sampling_pb2.Sampling, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[Emitted, _Mapping]]] = ..., client: _Optional[bytes] = ..., group: _Optional[bytes] = ..., prediction: _Optional[str] = ..., pooling: _Optional[_Union[PoolingParams, _Mapping]] = ..., seen_media: _Optional[int] = ...) -> None: ...
 
 class PoolingParams(_message.Message):
     __slots__ = ("dimensions", "use_activation", "every_token")
