@@ -26,7 +26,7 @@ from foveal.v1 import media_pb2 as foveal_dot_v1_dot_media__pb2
 from foveal.v1 import prompt_pb2 as foveal_dot_v1_dot_prompt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66oveal/v1/renderer.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\x1a\x16\x66oveal/v1/prompt.proto\"\x8e\x02\n\rRenderRequest\x12\x1d\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0f.foveal.v1.Chat\x12\x11\n\x04text\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x1f\n\x05media\x18\x04 \x03(\x0b\x32\x10.foveal.v1.Media\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x19\n\x11processor_options\x18\x06 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12\x0e\n\x06\x63lient\x18\x08 \x01(\x0c\x12\x14\n\x0c\x63\x61ll_formats\x18\t \x03(\tB\x07\n\x05_textB\x15\n\x13_add_special_tokens\"\xac\x01\n\x0eRenderResponse\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.foveal.v1.Prompt\x12\x16\n\x0estop_token_ids\x18\x02 \x03(\r\x12\"\n\x07layouts\x18\x03 \x03(\x0b\x32\x11.foveal.v1.Layout\x12!\n\x06syntax\x18\x04 \x01(\x0b\x32\x11.foveal.v1.Syntax\x12\x18\n\x10needs_expansions\x18\x05 \x01(\x08\"\x97\x01\n\x06Syntax\x12\r\n\x05\x63\x61lls\x18\x01 \x01(\t\x12+\n\x05marks\x18\x02 \x03(\x0b\x32\x1c.foveal.v1.Syntax.MarksEntry\x12\x11\n\tmay_think\x18\x03 \x01(\x08\x12\x10\n\x08thinking\x18\x04 \x01(\x08\x1a,\n\nMarksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x32P\n\x0fRendererService\x12=\n\x06Render\x12\x18.foveal.v1.RenderRequest\x1a\x19.foveal.v1.RenderResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x66oveal/v1/renderer.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\x1a\x16\x66oveal/v1/prompt.proto\"\xb7\x02\n\rRenderRequest\x12\x1d\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0f.foveal.v1.Chat\x12\x11\n\x04text\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x1f\n\x05media\x18\x04 \x03(\x0b\x32\x10.foveal.v1.Media\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x19\n\x11processor_options\x18\x06 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12\x0e\n\x06\x63lient\x18\x08 \x01(\x0c\x12\x14\n\x0c\x63\x61ll_formats\x18\t \x03(\t\x12\'\n\tretrieval\x18\n \x01(\x0b\x32\x14.foveal.v1.RetrievalB\x07\n\x05_textB\x15\n\x13_add_special_tokens\"\xf0\x02\n\tRetrieval\x12\x1e\n\x05input\x18\x01 \x03(\x0b\x32\x0f.foveal.v1.Part\x12\x1e\n\x05query\x18\x02 \x03(\x0b\x32\x0f.foveal.v1.Part\x12!\n\x08\x64ocument\x18\x03 \x03(\x0b\x32\x0f.foveal.v1.Part\x12\x1d\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x0f.foveal.v1.Chat\x12\x11\n\ttoken_ids\x18\x05 \x03(\r\x12\x18\n\x0binstruction\x18\x06 \x01(\tH\x00\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16truncate_prompt_tokens\x18\x08 \x01(\x05\x12\x15\n\rtruncate_left\x18\t \x01(\x08\x12\x18\n\x10max_query_tokens\x18\n \x01(\r\x12\x1b\n\x13max_document_tokens\x18\x0b \x01(\rB\x0e\n\x0c_instructionB\x15\n\x13_add_special_tokens\"\xac\x01\n\x0eRenderResponse\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.foveal.v1.Prompt\x12\x16\n\x0estop_token_ids\x18\x02 \x03(\r\x12\"\n\x07layouts\x18\x03 \x03(\x0b\x32\x11.foveal.v1.Layout\x12!\n\x06syntax\x18\x04 \x01(\x0b\x32\x11.foveal.v1.Syntax\x12\x18\n\x10needs_expansions\x18\x05 \x01(\x08\"\x97\x01\n\x06Syntax\x12\r\n\x05\x63\x61lls\x18\x01 \x01(\t\x12+\n\x05marks\x18\x02 \x03(\x0b\x32\x1c.foveal.v1.Syntax.MarksEntry\x12\x11\n\tmay_think\x18\x03 \x01(\x08\x12\x10\n\x08thinking\x18\x04 \x01(\x08\x1a,\n\nMarksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x32P\n\x0fRendererService\x12=\n\x06Render\x12\x18.foveal.v1.RenderRequest\x1a\x19.foveal.v1.RenderResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SYNTAX_MARKSENTRY']._loaded_options = None
   _globals['_SYNTAX_MARKSENTRY']._serialized_options = b'8\001'
   _globals['_RENDERREQUEST']._serialized_start=87
-  _globals['_RENDERREQUEST']._serialized_end=357
-  _globals['_RENDERRESPONSE']._serialized_start=360
-  _globals['_RENDERRESPONSE']._serialized_end=532
-  _globals['_SYNTAX']._serialized_start=535
-  _globals['_SYNTAX']._serialized_end=686
-  _globals['_SYNTAX_MARKSENTRY']._serialized_start=642
-  _globals['_SYNTAX_MARKSENTRY']._serialized_end=686
-  _globals['_RENDERERSERVICE']._serialized_start=688
-  _globals['_RENDERERSERVICE']._serialized_end=768
+  _globals['_RENDERREQUEST']._serialized_end=398
+  _globals['_RETRIEVAL']._serialized_start=401
+  _globals['_RETRIEVAL']._serialized_end=769
+  _globals['_RENDERRESPONSE']._serialized_start=772
+  _globals['_RENDERRESPONSE']._serialized_end=944
+  _globals['_SYNTAX']._serialized_start=947
+  _globals['_SYNTAX']._serialized_end=1098
+  _globals['_SYNTAX_MARKSENTRY']._serialized_start=1054
+  _globals['_SYNTAX_MARKSENTRY']._serialized_end=1098
+  _globals['_RENDERERSERVICE']._serialized_start=1100
+  _globals['_RENDERERSERVICE']._serialized_end=1180
 # @@protoc_insertion_point(module_scope)
