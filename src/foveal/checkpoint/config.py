@@ -16,6 +16,13 @@ def with_defaults(folder: Path, declared: dict[str, Any]) -> dict[str, Any]:
     return startup_cache.get(config_key(folder, declared), partial(_ask_transformers, folder, declared))
 
 
+def unwrapped(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers' ColQwen2 nests the config of a model that has a family. Any other config comes back unchanged."""
+    if config.get("model_type") != "colqwen2" or not isinstance(inner := config.get("vlm_config"), dict):
+        return config
+    return inner | {name: config[name] for name in ("quantization_config", "dtype", "torch_dtype") if config.get(name)}
+
+
 def config_key(folder: Path, declared: dict[str, Any]) -> bytes:
     """The key of `with_defaults` in the start-up cache."""
     return digest(f"config {version('transformers')} {folder} {declared!r}".encode(errors="backslashreplace"))
@@ -26,4 +33,4 @@ def _ask_transformers(folder: Path, declared: dict[str, Any]) -> dict[str, Any]:
 
     if declared.get("model_type", "") not in CONFIG_MAPPING:
         return declared
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
+    return unwrapped(AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict())

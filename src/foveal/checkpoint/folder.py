@@ -11,12 +11,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from foveal.checkpoint import adapter as lora
 from foveal.checkpoint import consolidated, hub, quantization, safetensors_header
-from foveal.checkpoint.config import with_defaults
+from foveal.checkpoint.adapter import Adapter
+from foveal.checkpoint.config import unwrapped, with_defaults
 from foveal.checkpoint.gguf import layout as gguf_layout
 from foveal.checkpoint.gguf.header import INDEX_FILE, GgufHeader
 from foveal.checkpoint.gguf.recipe import Recipe
 from foveal.checkpoint.gguf.store import GgufStore, is_stored
+from foveal.checkpoint.pooling import Pooling, PoolingFlags
 from foveal.errors import StartupError
 from foveal.records import digest
 
@@ -49,7 +52,7 @@ def import_transformers_without_torch() -> None:
 class Checkpoint:
     """A model's local folder, in transformers' layout or Mistral's. Files are read when they are first needed.
 
-    For a GGUF model, `find` makes such a folder in the cache. Its weights stay where they are.
+    For a GGUF model or a retriever's adapter, `find` makes such a folder in the cache. The weights stay where they are.
     """
 
     folder: Path
@@ -59,6 +62,7 @@ class Checkpoint:
     model_impl: str = "auto"  # As --model-impl.
     # Tensors' dtypes and shapes that stand in for the weight files, so that `foveal check` can load a model with none.
     outline: dict[str, safetensors_header.TensorEntry] | None = field(default=None, compare=False, repr=False)
+    pooling_flags: PoolingFlags = field(default_factory=PoolingFlags)
 
     @classmethod
     def find(
@@ -72,6 +76,7 @@ class Checkpoint:
         fetch_weights: bool = True,
         tokenizer: str | None = None,
         cache_dir: str | None = None,
+        pooling_flags: PoolingFlags | None = None,
     ) -> "Checkpoint":
         """Open a local folder, or a hub id after downloading what the cache lacks. A folder ignores `revision`.
 
@@ -81,8 +86,12 @@ class Checkpoint:
         """
         from foveal.checkpoint.gguf.locate import GgufModel  # It imports this module.
 
+        flags = pooling_flags or PoolingFlags()
+
         def check(checkpoint: Checkpoint) -> None:
+            checkpoint = replace(checkpoint, pooling_flags=flags)
             checkpoint.check_quantization()
+            _ = checkpoint.pooling
             if check_family:  # Imported by name, because the gateway imports this module and must load no family.
                 import_module("foveal.families").Family.of(replace(checkpoint, model_impl=model_impl)).check()
             if needs_tokenizer:
@@ -101,7 +110,9 @@ class Checkpoint:
             raise StartupError(f"--tokenizer is supported only with a GGUF model, and {model} is none. Leave it out.")
         else:
             found = _download(model, folder, check, fetch_weights) if is_on_hub else cls(folder)
-        checkpoint = replace(found, model_impl=model_impl)
+            if found._is_retriever_adapter(flags):
+                found = _on_base(model, found, check, fetch_weights, cache_dir)
+        checkpoint = replace(found, model_impl=model_impl, pooling_flags=flags)
         if not (checkpoint.declared and checkpoint.has_weights):
             checkpoint._refuse_adapter(model)
         if not checkpoint.declared:
@@ -110,7 +121,26 @@ class Checkpoint:
                 "in Mistral's (params.json and consolidated*.safetensors), or in GGUF."
             )
         checkpoint.check_quantization()
+        if not checkpoint.pooling and checkpoint.adapter:
+            raise StartupError(
+                f"{model} holds a LoRA adapter, and neither its files nor its base model's say how to pool. "
+                "Give --runner pooling, and --pooler-config if the last token's vector is not the right one."
+            )
         return checkpoint
+
+    def _is_retriever_adapter(self, flags: PoolingFlags) -> bool:
+        if flags.runner == "generate" or not (config := self.json(lora.CONFIG_FILE)) or self.has_weights:
+            return False
+        return flags.asks_for_pooling or lora.is_retriever(self.folder, config)
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """The LoRA adapter that is part of this model, and is merged as the weights load."""
+        return Adapter.in_folder(self.folder)
+
+    @property
+    def weights_folder(self) -> Path:
+        return Path(self.adapter.base_folder) if self.adapter else self.folder
 
     def _refuse_adapter(self, name: str) -> None:
         """Raise if the folder, which lacks a model's files, holds a PEFT adapter."""
@@ -178,7 +208,9 @@ class Checkpoint:
     @property
     def declared(self) -> dict[str, Any]:
         """config.json as written, with no defaults added. In Mistral's layout, params.json translated to that form."""
-        return consolidated.config_of(self.json("params.json")) if self.is_consolidated else self.json("config.json")
+        if self.is_consolidated:
+            return consolidated.config_of(self.json("params.json"))
+        return unwrapped(self.json("config.json"))
 
     @property
     def model_type(self) -> str:
@@ -216,6 +248,11 @@ class Checkpoint:
         if name not in declared and name in (text := declared.get("text_config") or {}):
             return text[name] is False
         return self.main_config.get(name, self.text_config.get(name)) is False
+
+    @cached_property
+    def pooling(self) -> Pooling | None:
+        """What the model returns in place of text, or None for a chat model."""
+        return Pooling.of(self)
 
     def is_served(self, tensor: str) -> bool:
         """Whether any service may load this tensor. Those for speech output and multi-token prediction are not."""
@@ -306,7 +343,7 @@ class Checkpoint:
         """The files that should hold the weights. As in transformers, model.safetensors wins over an index."""
         if self.is_gguf:
             return [header.path for header in self.gguf_headers]
-        if not self.is_consolidated and (self.folder / _SINGLE_FILE).exists():
+        if not self.is_consolidated and (self.weights_folder / _SINGLE_FILE).exists():
             return [_SINGLE_FILE]
         names = set(self._weight_map.values())
         if outside := sorted(name for name in names if Path(name).is_absolute() or ".." in Path(name).parts):
@@ -320,15 +357,16 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        return all((self.folder / name).exists() for name in self.weight_names)
+        return all((self.weights_folder / name).exists() for name in self.weight_names)
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        paths = [self.folder / name for name in self.weight_names]
+        paths = [self.weights_folder / name for name in self.weight_names]
         if missing := [path.name for path in paths if not path.exists()]:
             if self.is_gguf:
                 raise StartupError(f"{missing[0]} has been moved or removed since its header was read.")
-            raise StartupError(f"{self.folder} lacks {missing[0]}. Foveal reads weights in the safetensors format.")
+            folder = self.weights_folder
+            raise StartupError(f"{folder} lacks {missing[0]}. Foveal reads weights in the safetensors format.")
         return paths
 
     @cached_property
@@ -342,6 +380,20 @@ class Checkpoint:
         for path in self.weight_files:
             with path.open("rb") as file:
                 tensors |= safetensors_header.read(file)[0]
+        return tensors
+
+    def tensors_in(self, path: Path) -> dict[str, safetensors_header.TensorEntry]:
+        """As `tensors`, for a file that is not among the model's own weights: an adapter's or a projection's."""
+        try:
+            with path.open("rb") as file:
+                tensors, data_start = safetensors_header.read(file)
+            end = max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
+            if data_start + end != path.stat().st_size:
+                raise ValueError
+        except FileNotFoundError:
+            raise StartupError(f"{path} is missing. Foveal reads weights in the safetensors format.") from None
+        except ValueError:
+            raise StartupError(f"{path} is damaged, or is not a safetensors file. Download it again.") from None
         return tensors
 
     @cached_property
@@ -366,7 +418,21 @@ class Checkpoint:
             shards = self._weight_map if path.name == _SINGLE_FILE else {}
             order = sorted(prefixes, key=shards.__getitem__) if shards.keys() == prefixes.keys() else list(prefixes)
             parts += [prefixes[name] for name in order]
-        return digest(*parts).hex()[:32]
+        return digest(*parts, *self._pooling_parts()).hex()[:32]
+
+    def _pooling_parts(self) -> list[bytes]:
+        """What else decides a vector or a score. A chat model has none."""
+        if not self.pooling:
+            return []
+        parts = [self.pooling.identity()]
+        files = [self.folder / each.file for each in self.pooling.projections if each.file]
+        if self.adapter:
+            parts.append(json.dumps([self.adapter.config.get(key) for key in lora.SCALE_KEYS]).encode())
+            files.append(Path(self.adapter.weights_file))
+        for path in files:
+            self.tensors_in(path)  # Explains a missing or damaged file.
+            parts += _tensor_prefixes(path).values()
+        return parts
 
 
 def _tensor_prefixes(path: Path) -> dict[str, bytes]:
@@ -389,6 +455,33 @@ def _has_transformers_weights(folder: Path) -> bool:
 
 def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def _on_base(
+    model: str, own: Checkpoint, check: Callable[[Checkpoint], None], fetch_weights: bool, cache_dir: str | None
+) -> Checkpoint:
+    """The model that the adapter in `own` makes of its base model. Both are downloaded if they are hub ids."""
+    config = own.json(lora.CONFIG_FILE)
+    name = config.get("base_model_name_or_path")
+    try:
+        if config.get("peft_type") != "LORA" or not isinstance(name, str) or not name:
+            raise ValueError(f"its {lora.CONFIG_FILE} must have the peft_type LORA, and a base_model_name_or_path.")
+        lora.check_variant(config)
+    except ValueError as error:
+        raise StartupError(f"The adapter {model} cannot be used: {error}") from None
+    try:
+        base = Path(name) if Path(name).is_dir() else hub.download(name, config.get("revision"))
+        if not (base / "config.json").exists():
+            raise StartupError(f"{name} has no config.json.")
+    except StartupError as error:
+        raise StartupError(f"{model} is an adapter, whose base model cannot be opened: {error}") from None
+    weights = own.folder.absolute() / lora.WEIGHTS_FILE
+    checkpoint = Checkpoint(Adapter(name, str(base.absolute()), str(weights), config).assemble(cache_dir))
+    if not Path(name).is_dir():
+        _download(name, base, lambda _: check(checkpoint), fetch_weights)
+    if fetch_weights and not Path(model).is_dir():
+        hub.download(model, own.folder.name, [lora.WEIGHTS_FILE])
+    return checkpoint
 
 
 def _download(model: str, folder: Path, check: Callable[[Checkpoint], None], fetch_weights: bool) -> Checkpoint:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.checkpoint.safetensors_header import TensorEntry
+from foveal.checkpoint.sentence_transformers import MODULES_FILE, SUBFOLDER_FILES
 from foveal.errors import StartupError
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "tokenizer.model.v*", "merges.txt")
@@ -17,7 +18,10 @@ _TIMEOUT_SECONDS = 60
 
 def download(model: str, revision: str | None, weights: Sequence[str] = ()) -> Path:
     """Fetch configs, tokenizer files and the files that match `weights`. Returns a folder named by the commit hash."""
-    return _snapshot(model, revision, [*SMALL_FILES, *weights], ["*/*"])
+    folder = _snapshot(model, revision, [*SMALL_FILES, *weights], ["*/*"])
+    if not weights and (folder / MODULES_FILE).exists():
+        _snapshot(model, folder.name, list(SUBFOLDER_FILES), ["*/*/*"])
+    return folder
 
 
 def download_files(model: str, commit: str, names: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from foveal.checkpoint import Checkpoint, import_transformers_without_torch
 from foveal.checkpoint.config import config_key
+from foveal.checkpoint.pooling import PoolingFlags
 from foveal.formats.tokenizer_json import tokenizer_key
 from foveal.resources import startup_cache
 from foveal.resources.cache_dir import CacheDir
@@ -35,6 +36,7 @@ def run(name: str, settings: Settings) -> None:
         model_impl=settings.model_impl,
         tokenizer=settings.tokenizer,
         cache_dir=settings.cache_dir,
+        pooling_flags=PoolingFlags.of(settings),
     )
     has_weights = name in ("encoder", "llm")
     # Only a model without a family runs transformers' modules. The others start sooner if it does not see torch.

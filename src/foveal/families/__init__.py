@@ -74,6 +74,11 @@ class Family:
 
     def check(self) -> None:
         """Refuse an unsupported checkpoint from its config files alone, without loading weights or torch."""
+        if self.checkpoint.pooling and not self.is_native:
+            raise StartupError(
+                "Embeddings and scores need one of Foveal's own families, and this model would run through "
+                "transformers. Leave out --model-impl transformers, or serve a model such as Qwen3-VL-Embedding."
+            )
         self.prompter()
         if name := self._built_in_name if self.is_native else "generic":
             checkpoint_checks.check_decoder_config(self.checkpoint, name)
@@ -95,10 +100,16 @@ class Family:
             self.check()
         if name := self._built_in_name:
             checkpoint_checks.check_decoder_config(self.checkpoint, name)
-        weights = replace(weights, bits=int4_bits(self.checkpoint.text_config))
+        pooling = self.checkpoint.pooling
+        weights = replace(weights, bits=int4_bits(self.checkpoint.text_config), makes_logits=not pooling)
         decoder: Decoder = import_module(f"{self.package}.model").load_decoder(self.checkpoint, weights)
         if weights.shard.share.index == 0:  # The other shards read neither the embeddings nor the head.
-            checkpoint_checks.warn_of_missing_head(self.checkpoint, decoder)
+            if pooling:
+                from foveal.layers.pooler import Pooler  # It imports torch.
+
+                decoder.pooler = Pooler(self.checkpoint, pooling, decoder, weights)
+            else:
+                checkpoint_checks.warn_of_missing_head(self.checkpoint, decoder)
             if name:
                 checkpoint_checks.warn_of_unread_tensors(self.checkpoint, name, weights, "decoder")
         return decoder

@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING, Literal
 
 from foveal.checkpoint import Checkpoint
+from foveal.checkpoint.pooling import LATE_INTERACTION
 from foveal.errors import StartupError
 from foveal.layers.decoder_config import ARCHITECTURES, DecoderConfig, refuse_unsupported
 from foveal.layers.moe_config import MoEConfig
@@ -100,6 +101,8 @@ def warn_of_unread_tensors(
         # AutoGPTQ gives every layer a bias, and fills it with zeros if the model has none.
         if name.endswith(".bias") and f"{name.removesuffix('bias')}qweight" in checkpoint.tensors:
             return True
+        if checkpoint.pooling and name.partition(".")[0] in ("score", *LATE_INTERACTION.values()):
+            return True  # The pooler reads these, unless a Dense module or a flag takes their place.
         if family == "llava" and (module := _CLIP_MODULE.match(name)):
             return not any(other.startswith(module[0]) for other in weights.loaded)
         return not checkpoint.is_served(name) or bool(_UNUSED.fullmatch(name))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from foveal.checkpoint import Checkpoint, import_transformers_without_torch
+from foveal.checkpoint.pooling import PoolingFlags
 from foveal.errors import StartupError
 from foveal.families import Family
 from foveal.launcher.children import POLL_SECONDS, STOP_SECONDS, Child
@@ -64,6 +65,7 @@ def _find(settings: Settings) -> Checkpoint:
         model_impl=settings.model_impl,
         tokenizer=settings.tokenizer,
         cache_dir=settings.cache_dir,
+        pooling_flags=PoolingFlags.of(settings),
     )
     return Family.of(found).checkpoint
 

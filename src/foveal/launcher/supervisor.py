@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from foveal.checkpoint import Checkpoint
+from foveal.checkpoint.pooling import PoolingFlags
 from foveal.errors import StartupError
 from foveal.launcher.children import Child
 
@@ -22,7 +23,8 @@ class Supervisor:
     def __init__(self, children: list[Child]) -> None:
         self._children = children
         self._folder = Path(children[0].settings.model)
-        self._fingerprint = Checkpoint(self._folder).fingerprint
+        self._flags = PoolingFlags.of(children[0].settings)
+        self._fingerprint = Checkpoint(self._folder, pooling_flags=self._flags).fingerprint
         self._recheck_at = 0.0
         self._left_down: set[int] = set()  # Indices of the children that wait for the model to come back.
 
@@ -54,7 +56,7 @@ class Supervisor:
         if not self._folder.is_dir():
             return f"the model in {self._folder} has been moved or removed"
         try:
-            is_same = Checkpoint(self._folder).fingerprint == self._fingerprint
+            is_same = Checkpoint(self._folder, pooling_flags=self._flags).fingerprint == self._fingerprint
         except (StartupError, OSError):  # As while its files are being copied.
             is_same = False
         return "" if is_same else f"the model in {self._folder} has changed"

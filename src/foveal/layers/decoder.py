@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from foveal.layers.per_layer_embeddings import PerLayerEmbeddings
 from foveal.layers.rotary import RopeSpec, Rotary
 from foveal.layers.weights import Weights
 
+if TYPE_CHECKING:
+    from foveal.layers.pooler import Pooler
+
 __all__ = ["Batch", "Decoder", "DecoderConfig"]
 
 LayerBuilder = Callable[[DecoderConfig, Weights, int], DecoderLayer]  # Builds a layer from its weights and its index.
@@ -29,6 +32,8 @@ Stage = Callable[..., Tensor]
 
 
 class Decoder:
+    pooler: "Pooler | None" = None  # A model that pools has this on its first rank, and then has no `head`.
+
     def __init__(
         self, config: DecoderConfig, body: Weights, head: Weights, build_layer: LayerBuilder = dense_layer
     ) -> None:
@@ -53,11 +58,14 @@ class Decoder:
         self._stages = [layers for layers in (range(split), range(split, config.layers)) if layers]
         self.per_layer = PerLayerEmbeddings(config, body) if config.per_layer_dim else None
         self.norm = load_norm_weight(config, body / "norm")
+        self.head_name = f"{head.prefix}weight"
         # The name of the LM head's tensor if the checkpoint lacks it, in which case the embeddings are tied.
-        self.missing_head = None if "weight" in head else f"{head.prefix}weight"
+        self.missing_head = None if "weight" in head else self.head_name
         if self.shard.share.index == 0:  # The other tensor-parallel ranks see no tokens and make no logits.
             self.table = load_table(body, "embed_tokens.weight")
-            if "weight" in head:
+            if not body.makes_logits:
+                head.ignore(["weight"])
+            elif "weight" in head:
                 self.head = _load_head(head, "weight")
             elif isinstance(self.table, Tensor) and not self.kernels.quantization:
                 self.head = Linear(self.kernels, self.table)  # On a GPU, the two share their memory.

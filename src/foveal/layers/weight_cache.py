@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from pickle import PicklingError
 from typing import TypeVar
 
@@ -48,7 +49,8 @@ class WeightCache:
     def __init__(self, folder: CacheDir, checkpoint: Checkpoint, package: str, role: str, kernels: Kernels) -> None:
         self._cache_dir = folder
         self._device = kernels.device
-        files = [(str(path.absolute()), path.stat()) for path in checkpoint.weight_files]
+        paths = [*checkpoint.weight_files, *([Path(checkpoint.adapter.weights_file)] if checkpoint.adapter else [])]
+        files = [(str(path.absolute()), path.stat()) for path in paths]
         model = json.dumps([[name for name, _ in files], package, kernels.packing])
         stamps = [(status.st_size, status.st_mtime_ns) for _, status in files]
         contents = json.dumps([_FORMAT, model, checkpoint.fingerprint, stamps, checkpoint.config], default=str)

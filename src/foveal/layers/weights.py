@@ -1,6 +1,7 @@
 """Reading weights by name, one at a time, so that a service holds only those that it asks for."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -14,6 +15,7 @@ from foveal.errors import StartupError
 from foveal.kernels.quantization.weight import Weight, dense, select_rows
 from foveal.kernels.reference import Kernels
 from foveal.layers.gguf import gguf_sources
+from foveal.layers.merging import merged_sources
 from foveal.layers.quantized import with_readers
 from foveal.layers.shard import Shard
 from foveal.layers.source import Source
@@ -22,6 +24,8 @@ from foveal.records import digest
 
 T = TypeVar("T")
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+# A model that was saved without its LM head has these at the top, and not under `model`.
+_BODY_TENSOR = re.compile(r"(language_model\.)?(embed_tokens|layers|norm)\.|(text_model|vision_model|connector)\.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,7 @@ class Weights:
     # The bits that --quantization int4 gives a matrix, by its full name. A tower's matrices get 8.
     bits: Callable[[str], int] = lambda name: 8
     cache: WeightCache | None = None
+    makes_logits: bool = True  # False for a model that pools, whose decoder then loads no LM head.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Weights":
@@ -58,7 +63,8 @@ class Weights:
                     sources[consolidated.tensor_name(name, config)] = Source(path, name, head)
                 else:
                     sources[name] = Source(path, name)
-        return cls(kernels, with_readers(checkpoint, sources))
+        weights = cls(kernels, _as_chat_model(checkpoint, with_readers(checkpoint, sources)))
+        return cls(kernels, merged_sources(checkpoint, checkpoint.adapter, weights)) if checkpoint.adapter else weights
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -149,6 +155,14 @@ class Weights:
         return self.kernels.cast(self.stored(name))
 
 
+def _as_chat_model(checkpoint: Checkpoint, sources: dict[str, Source]) -> dict[str, Source]:
+    """Name a pooling model's tensors as those of the chat model that it was made from, which the families know."""
+    if not checkpoint.pooling:
+        return sources
+    unwrapped = {name.removeprefix("vlm."): source for name, source in sources.items()}
+    return {f"model.{name}" if _BODY_TENSOR.match(name) else name: source for name, source in unwrapped.items()}
+
+
 class _OutlineWeights(Weights):
     """Tensors on the meta device, with the dtypes and shapes of a checkpoint's outline. No file is read."""
 
@@ -159,7 +173,7 @@ class _OutlineWeights(Weights):
         for name, entry in checkpoint.tensors.items():
             key = consolidated.tensor_name(name, config) if checkpoint.is_consolidated else name
             sources[key] = Source(checkpoint.folder, name, entry=entry)
-        sources = with_readers(checkpoint, sources)
+        sources = _as_chat_model(checkpoint, with_readers(checkpoint, sources))
         # The first expert of a layer stands for all, so the others count as read.
         return cls(kernels, sources, loaded={name for name in sources if ".experts." in name})
 

@@ -47,7 +47,9 @@ class WeightSizes:
         self._checkpoint = checkpoint
         self._weights = _served_weights(checkpoint)
         tables = [name for name in self._weights if name.endswith("embed_tokens.weight")]
-        if tables and not any(name.endswith("lm_head.weight") for name in self._weights):
+        if checkpoint.pooling:  # It loads no LM head.
+            self._weights = {name: each for name, each in self._weights.items() if not name.endswith("lm_head.weight")}
+        elif tables and not any(name.endswith("lm_head.weight") for name in self._weights):
             table = self._weights[tables[0]]
             if quantization or table.packed_bytes is not None:  # A tied head is then packed apart from the table.
                 self._weights["lm_head.weight"] = table

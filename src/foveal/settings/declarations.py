@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from foveal.settings import values
+from foveal.settings import pooling_values, values
 
 HTTP_PORT = 8000
 GRPC_PORTS = {"gateway": 50050, "renderer": 50051, "encoder": 50052, "llm": 50053}
@@ -49,6 +49,33 @@ class Settings:
         "foveal (or vllm) for Foveal's own model families only, transformers for that library's processor and vision "
         "modules, or auto to use those where there is no family",
         values.one_of("auto", "foveal", "vllm", "transformers"),
+    )
+    runner: str = setting(
+        "auto",
+        _ALL,
+        "generate for chat, pooling for embeddings or scores, or auto to choose by the model's files",
+        values.one_of("auto", "generate", "pooling"),
+    )
+    convert: str = setting(
+        "auto",
+        _ALL,
+        "embed or classify, to get vectors or scores from a model whose files do not ask for them",
+        values.one_of("auto", "none", "embed", "classify"),
+    )
+    task: str = setting(
+        "auto",
+        _ALL,
+        "vLLM's older form of --runner and --convert: generate, embed, score or classify",
+        values.one_of("auto", "generate", "embed", "embedding", "score", "classify"),
+    )
+    pooler_config: dict[str, Any] = setting(
+        {}, _ALL, """how to pool, as in '{"pooling_type": "MEAN"}'""", pooling_values.pooler_config
+    )
+    hf_overrides: dict[str, Any] = setting(
+        {},
+        _ALL,
+        """config.json's keys for pooling, as in '{"classifier_from_token": ["no", "yes"]}'""",
+        pooling_values.hf_overrides,
     )
     served_model_name: list[str] = setting(
         [],

@@ -65,7 +65,6 @@ IGNORED: dict[str, IgnoredFlag] = {
     **_options(_LAYOUT, "load_format", choices=("auto", "safetensors", "mistral", "gguf")),
     **_options("that is the default", "pipeline_parallel_size", "data_parallel_size", choices=("1",)),
     **_options("that is the default", "generation_config", choices=("auto",)),
-    **_options("that is the default", "task", "runner", choices=("auto", "generate")),
     **_options("that is the default", "cpu_offload_gb", choices=("0",)),
 }
 _SHORT = {

@@ -13,6 +13,7 @@ from foveal.checkpoint.gguf.architectures import ARCHITECTURES
 from foveal.checkpoint.gguf.base_model import BaseModel
 from foveal.checkpoint.gguf.header import INDEX_FILE, GgufHeader
 from foveal.checkpoint.gguf.store import GgufStore
+from foveal.checkpoint.sentence_transformers import MODULES_FILE, SUBFOLDER_FILES
 from foveal.errors import StartupError
 
 _SHARED_FIELDS = ("tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype")  # The decoder alone needs them too.
@@ -38,6 +39,9 @@ class Assembly:
         matching.check_model_type(source.model_type, self.headers[0])
         paths = (path for pattern in hub.SMALL_FILES for path in source.folder.glob(pattern) if path.is_file())
         files = {path.name: path.read_bytes() for path in paths if not path.name.endswith(".index.json")}
+        if MODULES_FILE in files:
+            paths = (path for pattern in SUBFOLDER_FILES for path in source.folder.glob(pattern))
+            files |= {str(path.relative_to(source.folder)): path.read_bytes() for path in paths}
         config = {name: value for name, value in declared.items() if name != "quantization_config"}
         if scaling := matching.unmatched_rope_scaling(self.headers, config):
             self.warnings.append(

@@ -30,6 +30,7 @@ from foveal.resources.cache_dir import (
 @dataclass(frozen=True, slots=True)
 class GgufStore:
     cache_dir: str | None
+    section: str = "gguf"  # Its folder in the cache. An adapter and its base model are assembled in the same way.
 
     def header(self, identity: str, read: Callable[[], GgufHeader]) -> GgufHeader:
         """`identity` must change whenever the file does."""
@@ -66,7 +67,7 @@ class GgufStore:
 
     @property
     def _root(self) -> Path:
-        return CacheDir.at(self.cache_dir).path / "gguf"
+        return CacheDir.at(self.cache_dir).path / self.section
 
 
 def is_stored(folder: Path) -> bool:
@@ -97,6 +98,7 @@ def _make(folder: Path, files: Mapping[str, bytes], verify: Callable[[Path], Non
         draft = Path(scratch, "model")
         draft.mkdir()
         for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
         _receipt(draft).touch()
         verify(draft)
@@ -105,6 +107,7 @@ def _make(folder: Path, files: Mapping[str, bytes], verify: Callable[[Path], Non
             draft.rename(folder)
         except OSError:  # Another service was first, or some of the folder's files have been damaged.
             for name in files:
+                (folder / name).parent.mkdir(exist_ok=True)
                 (draft / name).replace(folder / name)
     _keep(folder)
     return folder

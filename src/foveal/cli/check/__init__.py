@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from foveal.checkpoint import Checkpoint, hub
+from foveal.checkpoint.pooling import Kind, Pooling, PoolingFlags
 from foveal.checkpoint.safetensors_header import TensorEntry
 from foveal.cli.check.memory import Estimate, estimate
 from foveal.cli.check.shapes import shapes_from_config
@@ -29,6 +30,7 @@ def run(settings: Settings) -> None:
         fetch_weights=False,
         tokenizer=settings.tokenizer,
         cache_dir=settings.cache_dir,
+        pooling_flags=PoolingFlags.of(settings),
     )
     family = Family.of(found)
     family.check()
@@ -36,12 +38,18 @@ def run(settings: Settings) -> None:
     _row("Model", f"{settings.model} ({checkpoint.model_type})")
     _row("Path", _path(family))
     _row("Inputs", ", ".join(["text", *(modality.word for modality in family.prompter().placeholders)]))
+    if checkpoint.adapter:
+        _row("Base", f"{checkpoint.adapter.base_name}, into which the adapter is merged")
+    if checkpoint.pooling:
+        _row("Output", _output(checkpoint.pooling))
 
     refusals: list[str] = []
     with _warnings() as warnings:
         if needs_tokenizer:
             with _noting(refusals):
-                _row("Chat", _chat_format(Renderer(checkpoint, settings)))
+                renderer = Renderer(checkpoint, settings)
+                if not checkpoint.pooling:
+                    _row("Chat", _chat_format(renderer))
         with _noting(refusals):
             memory = estimate(replace(checkpoint, outline=_outline(checkpoint, settings, refusals)), settings)
             _show_memory(memory)
@@ -65,12 +73,24 @@ def _outline(checkpoint: Checkpoint, settings: Settings, refusals: list[str]) ->
     """The tensors' shapes, from the weight files' headers. A folder with no weights is refused, but still sized."""
     if not checkpoint.has_weights and checkpoint.is_gguf:  # `find` has read the headers from the hub.
         return checkpoint.tensors
-    if not checkpoint.has_weights and not os.path.isdir(settings.model):
-        return hub.read_headers(settings.model, checkpoint.folder.name, checkpoint.weight_names)
+    holder = checkpoint.adapter.base_name if checkpoint.adapter else settings.model
+    if not checkpoint.has_weights and not os.path.isdir(holder):
+        return hub.read_headers(holder, checkpoint.weights_folder.name, checkpoint.weight_names)
+    if checkpoint.adapter and not os.path.isdir(settings.model):  # The adapter's weights may not be downloaded yet.
+        checkpoint = Checkpoint(checkpoint.weights_folder)
     with _noting(refusals):
         _ = checkpoint.fingerprint  # As in each service, this refuses a missing or damaged file.
         return checkpoint.tensors
     return shapes_from_config(checkpoint)
+
+
+def _output(pooling: Pooling) -> str:
+    if pooling.kind is Kind.SCORE:
+        return "a score for a query and a document"
+    if pooling.kind is Kind.TOKENS:
+        return f"a vector of {pooling.width:,} for each token"
+    source = "the mean of all tokens" if pooling.position == "mean" else f"the {pooling.position} token"
+    return f"a vector of {pooling.dimensions or pooling.width:,}, from {source}"
 
 
 def _chat_format(renderer: Renderer) -> str:
