@@ -9,6 +9,7 @@ from functools import partial
 
 from foveal.errors import BadMedia, FileNeeded, NotFound
 from foveal.records import (
+    Chat,
     ExpandRequest,
     Expansion,
     GenerateRequest,
@@ -17,12 +18,14 @@ from foveal.records import (
     Logprob,
     Logprobs,
     Media,
+    Message,
+    Part,
     PdfPage,
     ProbeRequest,
     RenderRequest,
     RenderResponse,
 )
-from foveal.rpc import uploads, wire
+from foveal.rpc import pooled, uploads, wire
 from foveal.rpc.pool import ReplicaPool
 from foveal.rpc.routing import by_hash
 from foveal.rpc.threads import off_loop_if_large
@@ -95,7 +98,7 @@ class GrpcBackend:
         return wire.to_record(response.expansion, Expansion)
 
     async def render(self, request: RenderRequest) -> RenderResponse:
-        variables = request.chat.template_variables if request.chat else {}
+        variables = chat.template_variables if (chat := _chat_of(request)) else {}
         options = [variables, request.processor_options, *(item.options for item in request.media)]
         run = in_subprocess if has_many_values(options) else off_loop_if_large
         cost = _render_cost(request)
@@ -139,6 +142,11 @@ class GrpcBackend:
             await take_turn(request.client, request.group)
         choose = partial(self._prefixes.choose, request)
         async with aclosing(self.llms.stream(resumed_request, choose, payloads)) as stream:
+            if request.pooling:
+                whole = await pooled.join(stream)
+                mark_started(request.group)
+                yield whole
+                return
             async for response in stream:
                 mark_started(request.group)
                 emitted[response.choice].extend(response.token_ids)
@@ -178,15 +186,24 @@ def _logprobs(position: sampling_pb2.Logprobs) -> Logprobs:
     return Logprobs(chosen, tuple(top), position.rank)
 
 
+def _chat_of(request: RenderRequest) -> Chat | None:
+    return request.retrieval.chat if request.retrieval else request.chat
+
+
 def _render_cost(request: RenderRequest) -> int:
     """The cost of converting the request to protobuf, as the bytes of JSON that would take as long to parse."""
-    messages = request.chat.messages if request.chat else ()
+    chat = _chat_of(request)
+    messages = chat.messages if chat else ()
+    tokens = len(request.token_ids)
+    if given := request.retrieval:
+        messages += (Message("user", (Part(given.instruction), *given.input, *given.query, *given.document)),)
+        tokens += len(given.token_ids)
     objects = sum(1 + len(message.parts) + len(message.tool_calls) for message in messages)
     text = len(request.text or "") + sum(len(part.text or "") for message in messages for part in message.parts)
     frames = sum(len(item.header.frame_times) for item in request.media)
-    variables = request.chat.template_variables.values() if request.chat else ()
+    variables = chat.template_variables.values() if chat else ()
     nested = _CHEAP_COST * any(isinstance(value, dict | list) for value in variables)
-    return 30 * objects + len(request.token_ids) + frames + text // _BYTES_PER_COST + nested
+    return 30 * objects + tokens + frames + text // _BYTES_PER_COST + nested
 
 
 def _generate_cost(request: GenerateRequest) -> int:

@@ -44,6 +44,7 @@ from foveal.services.gateway.concurrency.subprocesses import in_subprocess
 from foveal.services.gateway.inputs.bounds import check_choices, check_grammar, prompt_characters, sampling_bytes
 from foveal.services.gateway.inputs.intake import Intake
 from foveal.services.gateway.inputs.pages import paginate
+from foveal.services.gateway.model_kinds import check_task
 from foveal.services.gateway.outputs.choice import Choice
 from foveal.services.gateway.outputs.detokenizer import NullTokenizer
 from foveal.services.gateway.request import Delta, ItemDetails, Request
@@ -100,6 +101,7 @@ class Pipeline:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, backend: Backend) -> None:
         self.settings = settings
         self.backend = backend
+        self.pooling = checkpoint.pooling
         self.intake = Intake(settings, backend.probe)
         checkpoint = checkpoint.in_mode(settings.tokenizer_mode)
         self.tokenizer = NullTokenizer() if settings.skip_tokenizer_init else load_tokenizer(checkpoint)
@@ -124,11 +126,12 @@ class Pipeline:
 
     async def take(self, request: Request) -> tuple[Media, ...]:
         """Check and hash a request's media, for a caller that will use them in many prompts: see `Request.taken`."""
-        return await self.intake.take(request.media, await self._scope_of(request), request.client)
+        scope = await self.cache_scope(request.cache_salt, request.tenant)
+        return await self.intake.take(request.media, scope, request.client)
 
-    async def _scope_of(self, request: Request) -> bytes:
-        tenant = b"" if self.settings.share_across_tenants else request.tenant
-        return await off_loop_if_large(len(request.cache_salt), _cache_scope, request.cache_salt, tenant)
+    async def cache_scope(self, salt: str, tenant: bytes) -> bytes:
+        tenant = b"" if self.settings.share_across_tenants else tenant
+        return await off_loop_if_large(len(salt), _cache_scope, salt, tenant)
 
     async def render(self, request: Request, limit: int) -> Prepared:
         """Render the prompt, which must have fewer than `limit` tokens.
@@ -138,14 +141,14 @@ class Pipeline:
         began = time.monotonic()
         prompt = request.prompt
         await self._check_length(prompt, limit)
-        scope = await self._scope_of(request)
+        scope = await self.cache_scope(request.cache_salt, request.tenant)
         media = request.media if request.taken else await self.intake.take(request.media, scope, request.client)
         text_layer = ""
         if any(item.is_pdf for item in media):
             prompt, media, text_layer = await paginate(
                 prompt, media, self.settings, lambda pdf: self.backend.read_pdf(pdf, scope, request.client)
             )
-        rendered = await self._render_with_expansions(
+        rendered = await self.render_with_expansions(
             scope,
             RenderRequest(
                 chat=prompt if isinstance(prompt, Chat) else None,
@@ -167,7 +170,7 @@ class Pipeline:
         generate = replace(generate, prediction=prediction, seen_media=request.seen_media)
         return Prepared(generate, rendered, time.monotonic() - began)
 
-    async def _render_with_expansions(self, scope: bytes, request: RenderRequest) -> RenderResponse:
+    async def render_with_expansions(self, scope: bytes, request: RenderRequest) -> RenderResponse:
         """The renderer cannot plan the images of a model that runs through transformers, so the encoder does."""
         if not (rendered := await self.backend.render(request)).needs_expansions:
             return rendered
@@ -210,6 +213,7 @@ class Pipeline:
 
     async def prepare(self, request: Request) -> Prepared:
         """Validate and render a request, and build its LLM call. Nearly every refusal happens here."""
+        check_task(self.pooling, "generate")
         self.check(request)
         size = sampling_bytes(request.sampling.get("logit_bias", {}), None)
         given: dict[str, Any] = {"seed": secrets.randbits(63), **self.defaults, **request.sampling}
@@ -286,6 +290,18 @@ class Pipeline:
                     if not choices:
                         return
         raise Unavailable("The LLM's stream ended before the answer did.")
+
+    def begin_pooling(self, operation: str, adapter: str, items: int) -> None:
+        """`Pooler` calls this once for each request, so that a subclass can record it."""
+
+    async def pool(self, prepared: Prepared) -> GenerateResponse:
+        """Prefill one prompt for `Pooler`. The response has its vectors or its score."""
+        async with aclosing(self.backend.generate(prepared.generate)) as responses:
+            answers = [response async for response in responses if response.pooled]
+        if not answers:
+            raise Unavailable("The LLM's stream ended with no result.")
+        timings = answers[0].timings
+        return replace(answers[0], timings=timings and replace(timings, render=prepared.seconds))
 
 
 def _cache_scope(salt: str, tenant: bytes) -> bytes:

@@ -27,6 +27,7 @@ from foveal.settings import MIB
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_PARTS = 10_000  # Messages and their parts together.
+MAX_INPUTS = 2048  # Inputs to embed or pairs to score, as in OpenAI's API.
 
 # Where an item's data is: one URL, a URL for each frame of a video, or URLs of arrays by name. Among the arrays, the
 # embeddings have the name "".
@@ -36,6 +37,11 @@ Source = str | tuple[str, ...] | dict[str, str]
 def check_size(size: int, limit_mb: int) -> None:
     if size > limit_mb * MIB:
         raise TooLarge(f"The request is larger than the limit of {limit_mb} MiB (--max-request-mb).")
+
+
+def check_inputs(count: int, param: str) -> None:
+    if count > MAX_INPUTS:
+        raise InvalidRequest(f"There are more than {MAX_INPUTS} inputs. Send them in several requests.", param)
 
 
 def check_parts(messages: int, parts: Iterable[int]) -> None:

@@ -1,7 +1,7 @@
 """Doing several things at once, so that the failure of one stops the rest."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import TypeVar
 
@@ -41,3 +41,16 @@ async def merge(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[tu
     finally:
         for task in pumps:
             task.cancel()
+
+
+async def for_each(count: int, at_once: int, job: Callable[[int], Awaitable[T]]) -> list[T]:
+    """The results of `job(0)` to `job(count - 1)`, of which `at_once` run at a time. The first error stops them all."""
+    indices = iter(range(count))
+    results: dict[int, T] = {}
+
+    async def work() -> None:
+        for index in indices:
+            results[index] = await job(index)
+
+    await gather(work() for _ in range(min(count, at_once)))
+    return [results[index] for index in range(count)]

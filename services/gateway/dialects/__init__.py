@@ -69,6 +69,7 @@ class Body(Object):
     """The JSON body of a POST route."""
 
     reply_fields: ClassVar[tuple[str, ...]] = ("model",)  # The fields and cached properties that `for_reply` keeps.
+    runs_model: ClassVar[bool] = False
     model: str = ""
 
     @staticmethod
@@ -101,6 +102,7 @@ class GeneratingBody(Body):
     """The body of a route that generates tokens."""
 
     reply_fields: ClassVar[tuple[str, ...]] = ("model", "stream")
+    runs_model: ClassVar[bool] = True
     logprob_bytes: ClassVar[int] = 50  # A low estimate of the bytes that one logprob takes in a reply.
     stream: bool = False
 

@@ -40,6 +40,8 @@ _NOT_SERVED: dict[str, tuple[Any, ...]] = {
 # Lists with these names hold unions. In an error's path, pydantic puts the name of the union's member after the index,
 # and `parse` removes it.
 _UNIONS = ("content", "prompt", "input", "output")
+# The tags of unions whose member is chosen by the shape of the JSON. `parse` removes these from a path too.
+FORMS = TEXT, TOKENS, MESSAGES, OBJECT, LIST = "<text>", "<tokens>", "<messages>", "<object>", "<list>"
 
 
 class or_string:
@@ -105,5 +107,6 @@ def parse(kind: type[B], body: bytes, max_depth: int = Settings("").max_json_dep
     # The values of mm_processor_kwargs are unions too, so its path ends at the key.
     path = error["loc"][: 2 if error["loc"][:1] == ("mm_processor_kwargs",) else None]
     steps = [s for i, s in enumerate(path) if not (i > 1 and path[i - 2] in _UNIONS and isinstance(path[i - 1], int))]
+    steps = [step for step in steps if step not in FORMS]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
     raise InvalidRequest(f"{param or 'The body'}: {error['msg'][:300]}", param=param or None)

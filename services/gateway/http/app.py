@@ -22,10 +22,14 @@ from foveal.services.gateway.dialects.anthropic.body import MessagesBody, Messag
 from foveal.services.gateway.dialects.openai.bodies import ChatBody, CompletionBody
 from foveal.services.gateway.dialects.openai.tokenization import DetokenizeBody, TokenizeBody
 from foveal.services.gateway.dialects.responses.body import ResponsesBody, ResponsesPrompt
+from foveal.services.gateway.dialects.search.embeddings import EmbeddingsBody, PoolingBody
+from foveal.services.gateway.dialects.search.scoring import RerankBody, ScoreBody
 from foveal.services.gateway.http.openapi import add_openapi
 from foveal.services.gateway.http.playground import add_playground
 from foveal.services.gateway.http.routes import Routes
+from foveal.services.gateway.http.search_routes import SearchRoutes
 from foveal.services.gateway.http.streaming import Handler, error_response, handle_post
+from foveal.services.gateway.model_kinds import kind_name
 from foveal.services.gateway.outputs.markup import markup_of
 from foveal.services.gateway.pipeline import Pipeline
 
@@ -59,6 +63,7 @@ def create_app(
     app = FastAPI(title="Foveal", version=version("foveal"), openapi_url=None)
     settings = pipeline.settings
     routes = Routes(pipeline, backend)
+    search = SearchRoutes(pipeline, backend, routes.fetcher)
     started = int(time.time())
     root = public_name(settings.model)
     markup = markup_of(pipeline.tokenizer.get_vocab())
@@ -79,6 +84,12 @@ def create_app(
     post("/v1/messages/count_tokens", MessagesPrompt, routes.count)
     post("/tokenize", TokenizeBody, routes.tokenize)
     post("/detokenize", DetokenizeBody, routes.detokenize)
+    post("/v1/embeddings", EmbeddingsBody, search.embed)
+    post("/pooling", PoolingBody, search.embed)
+    for path in ("/v1/rerank", "/rerank", "/v2/rerank"):
+        post(path, RerankBody, search.score)
+    for path in ("/score", "/v1/score"):
+        post(path, ScoreBody, search.score)
 
     @app.get("/v1/models")
     async def models(http: HttpRequest) -> dict[str, Any]:
@@ -97,6 +108,7 @@ def create_app(
             "root": root,
             "parent": parent,
             "model_type": model_type,
+            "kind": kind_name(pipeline.pooling),
             "max_model_len": await backend.max_model_len(),
             "modalities": modalities and [modality for modality in modalities if settings.limit(modality)],
             "do_sample": do_sample,

@@ -24,6 +24,7 @@ from foveal.services.gateway.http.parsing import ParsedBody
 from foveal.services.gateway.inputs.bounds import sampling_bytes
 from foveal.services.gateway.inputs.fetch import Fetcher
 from foveal.services.gateway.inputs.screening import PromptLimits, check_detokenized
+from foveal.services.gateway.model_kinds import check_task
 from foveal.services.gateway.pipeline import Pipeline, Prepared
 from foveal.services.gateway.request import Request
 
@@ -49,6 +50,7 @@ class Routes:
     async def generate(
         self, parsed: ParsedBody[GeneratingBody], ticket: AdmissionTicket
     ) -> AsyncIterator[Reply | Json]:
+        check_task(self.pipeline.pooling, "generate")
         body = parsed.body
         if isinstance(body, SamplingBody):
             body.return_token_ids |= self.settings.skip_tokenizer_init

@@ -16,7 +16,7 @@ from foveal.rpc.status import limit_time
 from foveal.rpc.threads import begin_request
 from foveal.services.gateway.admission import Admission, AdmissionTicket
 from foveal.services.gateway.concurrency.pacing import starting, take_turn
-from foveal.services.gateway.dialects import Body, GeneratingBody, Json, Reply
+from foveal.services.gateway.dialects import Body, Json, Reply
 from foveal.services.gateway.http.json_pieces import PIECE_BYTES, encode, regrouped
 from foveal.services.gateway.http.parsing import LimitsOf, ParsedBody, parse_body
 from foveal.services.gateway.request import check_size
@@ -74,7 +74,7 @@ async def _parse_and_handle(
     settings: Settings,
 ) -> AsyncIterator[Reply | Json]:
     """Parse the body and run the handler. Parsing is done here so that a disconnect cancels it too."""
-    async with starting(ticket.client, ticket.group) if issubclass(kind, GeneratingBody) else nullcontext():
+    async with starting(ticket.client, ticket.group) if kind.runs_model else nullcontext():
         await take_turn(ticket.client, ticket.group)  # A client's burst of requests must not fill the loop's queue.
         parsed = await parse_body(kind, chunks, settings.max_json_depth, limits_of)
         chunks.clear()

@@ -15,14 +15,22 @@ AnyPrompt = Chat | str | tuple[int, ...]
 async def paginate(
     prompt: AnyPrompt, media: Sequence[Media], settings: Settings, read: Callable[[Media], Awaitable[Sequence[PdfPage]]]
 ) -> tuple[AnyPrompt, tuple[Media, ...], str]:
-    """The prompt, its items, and the text of its PDFs. A raw prompt must already have a placeholder for each page."""
+    """The prompt, its items, and the text of its PDFs. A raw prompt must already have a placeholder for each page.
+
+    A PDF that has a `page` is replaced by that page alone.
+    """
     items: list[Media] = []
     places: list[range] = []  # For each of `media`, the indices in `items` of what replaces it.
     text = ""
     images = sum(item.modality is Modality.IMAGE for item in media)
     for item in media:
         start = len(items)
-        if item.is_pdf:
+        if item.is_pdf and item.page:
+            pages = await read(replace(item, page=0))
+            if item.page > len(pages):
+                raise item.refuse(f"does not exist: the last page is {len(pages)}.")
+            items.append(replace(item, header=_header(pages[item.page - 1].size, settings)))
+        elif item.is_pdf:
             pages = await read(item)
             MediaLimits(settings).check_pages(item, len(pages))
             images += len(pages) - 1

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from foveal.checkpoint.context import check_context
 from foveal.errors import ContextTooLong, InvalidRequest
-from foveal.services.gateway.request import check_parts
+from foveal.services.gateway.request import check_inputs, check_parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +61,14 @@ def screen_completion(body: dict[str, Any], limits: PromptLimits) -> None:
         except ContextTooLong as error:
             error.param = f"prompt[{index}]" if len(prompts) > 1 else None
             raise
+
+
+def screen_search(body: dict[str, Any], limits: PromptLimits) -> None:
+    """An input may be longer than the context, since the request may ask to cut it."""
+    for name in ("input", "documents", "queries", "items", "data_1", "data_2", "text_1", "text_2"):
+        if (given := _list(body.get(name))) and not isinstance(given[0], int):
+            check_inputs(len(given), name)
+    check_parts(len(_list(body.get("messages"))), ())
 
 
 def screen_detokenize(body: dict[str, Any], limits: PromptLimits) -> None:

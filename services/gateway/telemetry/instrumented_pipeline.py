@@ -6,7 +6,7 @@ from contextlib import aclosing
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from foveal.checkpoint import Checkpoint
-from foveal.records import Chat, FinishReason
+from foveal.records import Chat, FinishReason, GenerateResponse
 from foveal.services.gateway.pipeline import Backend, Pipeline, Prepared
 from foveal.services.gateway.request import Delta, Request
 from foveal.services.gateway.telemetry.request_stats import PHASES, GatewayRequestStats, current_request_stats
@@ -44,18 +44,41 @@ class InstrumentedPipeline(Pipeline):
             "foveal_answers", "Answers that ended, by their reason.", ["finish_reason"], registry=registry
         )
         self._answers = {reason: answers.labels(reason.name.lower()) for reason in FinishReason}
+        self._pooled = Counter("foveal_pooled_prompts", "Prompts that were embedded or scored.", registry=registry)
 
-    async def prepare(self, request: Request) -> Prepared:
+    def _begin(self, operation: str, adapter: str, items: int) -> GatewayRequestStats:
         stats = current_request_stats.get()
-        stats.model = request.adapter or self.settings.name
-        stats.items += len(request.media)
+        stats.model = adapter or self.settings.name
+        stats.items += items
         stats.span.note(
             {
-                "gen_ai.operation.name": "chat" if isinstance(request.prompt, Chat) else "text_completion",
+                "gen_ai.operation.name": operation,
                 "gen_ai.provider.name": "foveal",
                 "gen_ai.request.model": stats.model,
             }
         )
+        return stats
+
+    def begin_pooling(self, operation: str, adapter: str, items: int) -> None:
+        self._begin(operation, adapter, items)
+
+    async def pool(self, prepared: Prepared) -> GenerateResponse:
+        response = await super().pool(prepared)
+        stats = current_request_stats.get()
+        if stats.first_token is None:  # The first result stands for it in the log and the trace.
+            stats.first_token = stats.seconds
+        stats.prompt_tokens += len(prepared.generate.prompt.token_ids)
+        stats.cached_tokens += response.cached_tokens
+        stats.timings = response.timings
+        self._pooled.inc()
+        for name, seconds in stats.phases().items():
+            if name != "decode":
+                self._phases[name].observe(seconds)
+        return response
+
+    async def prepare(self, request: Request) -> Prepared:
+        operation = "chat" if isinstance(request.prompt, Chat) else "text_completion"
+        stats = self._begin(operation, request.adapter, len(request.media))
         prepared = await super().prepare(request)
         # Record the sampling values only after validation, because OTLP cannot carry an integer wider than 64 bits.
         given = {name: value for name, value in request.sampling.items() if name in _GENAI_NAMES and value is not None}

@@ -1,6 +1,7 @@
 """A conversation in OpenAI's form."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -10,7 +11,7 @@ from foveal import records
 from foveal.errors import InvalidRequest
 from foveal.services.gateway.dialects import Body, Json, Sources
 from foveal.services.gateway.dialects.objects import Object, or_string
-from foveal.services.gateway.dialects.openai.parts import Part, TextPart
+from foveal.services.gateway.dialects.openai.parts import MediaPart, Part, TextPart
 from foveal.services.gateway.inputs.screening import screen_chat
 from foveal.services.gateway.request import check_parts
 
@@ -79,26 +80,32 @@ class Conversation(Body):
 
     def chat(self) -> tuple[records.Chat, Sources]:
         sources: Sources = []
-        messages = tuple(_message(message, f"messages[{m}]", sources) for m, message in enumerate(self.messages))
+        messages = tuple(to_message(message, f"messages[{m}]", sources) for m, message in enumerate(self.messages))
         tools = tuple(json.dumps(tool, ensure_ascii=False) for tool in self.tools)
         flags = self.add_generation_prompt, self.continue_final_message
         thinks = {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
         return records.Chat(messages, *flags, tools, thinks | self.chat_template_kwargs), sources
 
 
-def _message(message: MessageParam, where: str, sources: Sources) -> records.Message:
+def to_message(message: MessageParam, where: str, sources: Sources) -> records.Message:
     """Convert one message, and append its media items to `sources`."""
     if "content" not in message.model_fields_set and message.role != "assistant":
         raise InvalidRequest(f"{where}.content is required.", param=f"{where}.content")
+    parts = to_parts(message.content, where, sources)
+    role = "system" if message.role == "developer" else message.role
+    calls = tuple(records.ToolCall(call.id, call.function.name, call.function.arguments) for call in message.tool_calls)
+    reasoning = message.reasoning or message.reasoning_content
+    return records.Message(role, parts, message.name, message.tool_call_id, calls, reasoning)
+
+
+def to_parts(content: Sequence[TextPart | MediaPart], where: str, sources: Sources) -> tuple[records.Part, ...]:
+    """Convert the `content` of the object at `where`, and append its media items to `sources`."""
     parts = []
-    for p, part in enumerate(message.content):
+    for p, part in enumerate(content):
         if isinstance(part, TextPart):
             parts.append(records.Part(part.text))
         else:
             parts.append(records.Part(media_index=len(sources)))
             media, source = part.item()
             sources.append((replace(media, origin=f"{where}.content[{p}]", uuid=part.uuid), source))
-    role = "system" if message.role == "developer" else message.role
-    calls = tuple(records.ToolCall(call.id, call.function.name, call.function.arguments) for call in message.tool_calls)
-    reasoning = message.reasoning or message.reasoning_content
-    return records.Message(role, tuple(parts), message.name, message.tool_call_id, calls, reasoning)
+    return tuple(parts)

@@ -1,0 +1,49 @@
+"""Taking in the media of a request that has many inputs. An item that several of them share is read once."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from foveal.records import Chat, Media, Message, PdfPage
+from foveal.services.gateway.inputs.pages import paginate
+from foveal.services.gateway.pipeline import Pipeline
+from foveal.services.gateway.pooling_request import Input
+
+
+class BatchIntake:
+    """One request's intake. Inputs share an item by holding the same payload object."""
+
+    def __init__(self, pipeline: Pipeline, scope: bytes, client: bytes) -> None:
+        self._pipeline = pipeline
+        self._scope = scope
+        self._client = client
+        self._items: dict[Hashable, Media] = {}
+        self._pages: dict[bytes, Sequence[PdfPage]] = {}
+
+    async def take(self, given: Input) -> Input:
+        """The input with each item's hash and header filled in, and each PDF replaced by its pages."""
+        media = tuple([await self._take_item(item) for item in given.media])
+        if not any(item.is_pdf for item in media):
+            return replace(given, media=media)
+        settings = self._pipeline.settings
+        if given.prompt is not None:
+            prompt, media, _ = await paginate(given.prompt, media, settings, self._read_pdf)
+            return replace(given, prompt=prompt, media=media)
+        chat, media, _ = await paginate(Chat((Message("user", given.parts),)), media, settings, self._read_pdf)
+        assert isinstance(chat, Chat)
+        return replace(given, parts=chat.messages[0].parts, media=media)
+
+    async def _take_item(self, item: Media) -> Media:
+        payloads = item.file, item.frames, item.raw, item.embeddings, *item.extras.values()
+        key = item.modality, item.is_pdf, item.uuid, item.header, repr(item.options), *map(id, payloads)
+        # A bare uuid is looked up each time, since a later input may give it to another item.
+        if key not in self._items or item == item.without_payload():
+            (self._items[key],) = await self._pipeline.intake.take((replace(item, page=0),), self._scope, self._client)
+        taken = replace(self._items[key], low_detail=item.low_detail, origin=item.origin)
+        if item.page and not taken.is_pdf:
+            raise taken.refuse("is not a PDF, so leave out `page`.")
+        return replace(taken, page=item.page)
+
+    async def _read_pdf(self, pdf: Media) -> Sequence[PdfPage]:
+        if pdf.content_hash not in self._pages:
+            self._pages[pdf.content_hash] = await self._pipeline.backend.read_pdf(pdf, self._scope, self._client)
+        return self._pages[pdf.content_hash]
