@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
-from foveal.errors import DeviceBroken, FovealError, InvalidRequest
+from foveal.errors import DeviceBroken, FileNeeded, FovealError, InvalidRequest
 from foveal.formats.arrays import to_tensor
 from foveal.records import MAX_PREDICTION_CHARACTERS, EncodeRequest, EncodeResponse, GenerateRequest, GenerateResponse
 from foveal.resources.cores import compute_thread
@@ -74,6 +74,7 @@ class AsyncEngine:
         size = len(request.prompt.token_ids) + len(request.sampling.stop_token_ids) + len(request.sampling.logit_bias)
         size += _RESUMED_TOKEN_COST * sum(len(emitted.token_ids) for emitted in request.resume)
         first = await off_loop_if_large(size, self.engine.prepare, request)
+        request = first.request  # Without what pooling ignores.
         sequences = [first, *first.followers]
         if request.prediction:
             await off_loop(len(request.prediction), self._predict, sequences)
@@ -283,6 +284,8 @@ class AsyncEngine:
             media, fetch.span.plan, request.cache_scope, fetch.start, None, request.client, fetch.place
         )
         try:
+            if fetch.span.media_index < request.seen_media and not media.page and media == media.without_payload():
+                raise FileNeeded("The prefix cache no longer covers an item. Send the items with their payloads.")
             async with aclosing(self._encode(wanted)) as pieces:
                 async for piece in pieces:
                     if fetch.dropped:

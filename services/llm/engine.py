@@ -11,13 +11,13 @@ from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
 from foveal.checkpoint.context import check_context
-from foveal.errors import FovealError, InvalidRequest, NotFound
+from foveal.errors import ContextTooLong, FovealError, InvalidRequest, NotFound
 from foveal.families import Family
 from foveal.families.worst_case import worst_items
 from foveal.kernels.layout import BLOCK_SIZE
 from foveal.kernels.transfer import upload
 from foveal.layers.shard import Share
-from foveal.records import GenerateRequest, GenerateResponse
+from foveal.records import Array, FinishReason, GenerateRequest, GenerateResponse, Sampling
 from foveal.resources.budget import memory_budget
 from foveal.resources.cores import CoreShare
 from foveal.resources.liveness import Progress, check_device
@@ -27,13 +27,14 @@ from foveal.services.llm.execution.lora import load_adapter, unload_adapter
 from foveal.services.llm.execution.model_runner import ModelRunner
 from foveal.services.llm.execution.tensor_parallel import TensorParallelExecutor, WorkerLost
 from foveal.services.llm.repetition import LoopDetector, NgramBanner
-from foveal.services.llm.sampling.device_sampler import FAILED, PendingSample
+from foveal.services.llm.sampling.device_sampler import FAILED
 from foveal.services.llm.sampling.head import SamplingHead
+from foveal.services.llm.sampling.pooling_head import PoolingHead
 from foveal.services.llm.scheduling.batch import ScheduledBatch
 from foveal.services.llm.scheduling.limits import with_fair_shares
 from foveal.services.llm.scheduling.scheduler import Scheduler
 from foveal.services.llm.sequence import PendingEmbeddings, Sequence
-from foveal.services.llm.sizing import cache_layout, size_engine
+from foveal.services.llm.sizing import cache_layout, graph_rows, size_engine
 from foveal.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ Output = tuple[Sequence, GenerateResponse | Exception]
 
 
 class Engine:
-    """A step is: the scheduler plans a batch, the runner gives its hidden states, and the head samples from them."""
+    """A step is: the scheduler plans a batch, the runner gives its hidden states, and a head samples or pools them."""
 
     def __init__(
         self, checkpoint: Checkpoint, settings: Settings, fetch: Callable[[Sequence, PendingEmbeddings], None]
@@ -71,10 +72,11 @@ class Engine:
                 self.cache_layout,
                 limits.blocks,
                 limits.step_tokens,
-                graph_rows=limits.sequences if self.kernels.queued and not settings.enforce_eager else 0,
+                graph_rows=graph_rows(self.decoder, limits.sequences, settings),
                 context=self.max_model_len,
                 warm_up=self.kernels.queued,
                 state_slots=limits.state_slots,
+                samples=not self.decoder.pooler,
             )
             if self._tensor_parallel:
                 self._tensor_parallel.start(self.decoder, config)
@@ -82,6 +84,7 @@ class Engine:
             self.runner = ModelRunner(self.decoder, executor, self.cache_layout.windows)
             on_failure.pop_all()
         self.head = SamplingHead(self.decoder)
+        self.pooling_head = PoolingHead(self.decoder.pooler) if self.decoder.pooler else None
         self.adapters = list(settings.lora_modules)
         self.scheduler = Scheduler(with_fair_shares(limits, on_cpu, self.decoder.config.hidden), fetch)
         self.progress = Progress()
@@ -119,6 +122,8 @@ class Engine:
             return None
         self._pace()
         self.steps += 1
+        if self.pooling_head:
+            return self._pool(self.pooling_head, batch, hidden, plans_ahead=self.kernels.queued)
         # `kernels.queued` means that kernels run asynchronously, as on CUDA. The step after a draft depends on how
         # much of it is accepted, so it cannot be planned ahead.
         if self.kernels.queued and not any(chunk.draft for chunk in batch.chunks):
@@ -174,6 +179,39 @@ class Engine:
         log.error("A sequence failed", exc_info=error)
         return sequence, FovealError("The LLM failed on this request. Its log has the reason.")
 
+    # Pooling.
+
+    def _pool(
+        self, head: PoolingHead, batch: ScheduledBatch, hidden: Tensor | None = None, plans_ahead: bool = False
+    ) -> list[Output]:
+        """A step of a model that pools. With `plans_ahead`, the next pass is queued before its rows are read."""
+        try:
+            pending = head.start(self.runner.run(batch) if hidden is None else hidden, batch)
+        except Exception as error:
+            self._raise_if_fatal(error)
+            if len(batch) == 1:
+                return [self._fail(batch.chunks[0].sequence, error)]
+            pending = None
+        if pending is None:
+            return [output for chunk in batch for output in self._pool(head, ScheduledBatch.of([chunk]))]
+        self.scheduler.advance(batch)
+        if plans_ahead:
+            self._queue_next(None)
+        try:
+            results = pending.results()
+        except Exception as error:  # The step counts as computed, so it cannot run again.
+            self._raise_if_fatal(error)
+            self.scheduler.distrust()
+            return [self._fail(chunk.sequence, error) for chunk in batch.chunks]
+        if None in results.values():
+            self.scheduler.distrust()
+        return [self._pooled(sequence, result) for sequence, result in results.items()]
+
+    def _pooled(self, sequence: Sequence, result: Array | None) -> Output:
+        if result is None:
+            return self._fail(sequence, ArithmeticError("The pooled vectors are not finite"))
+        return sequence, GenerateResponse((), FinishReason.STOP, sequence.cached_tokens, pooled=result)
+
     # Overlapping steps, so that the device does not idle while the host works.
 
     def _run_overlapped(self, batch: ScheduledBatch, hidden: Tensor | None) -> list[Output]:
@@ -194,7 +232,7 @@ class Engine:
         drafts_next = hidden is not None and self.scheduler.would_draft(batch)
         self.scheduler.advance(batch)
         if not drafts_next:
-            self._queue_next(pending)
+            self._queue_next(pending.tokens)
         try:
             sampled = pending.read()
         except Exception as error:  # The step counts as computed, so it cannot run again.
@@ -212,11 +250,11 @@ class Engine:
         sound = batch.only(lambda sequence: tokens.get(sequence) != FAILED)
         return [*failures, *self.scheduler.resolve(sound, [token for token in sampled if token != FAILED])]
 
-    def _queue_next(self, pending: PendingSample) -> None:
+    def _queue_next(self, sampled: Tensor | None) -> None:
         """If the forward pass fails, its batch is dropped. The next step schedules it again, and finds the fault."""
         if batch := self._schedule(drafts=False):
             try:
-                self._ahead = batch, self.runner.run(batch, pending.tokens)
+                self._ahead = batch, self.runner.run(batch, sampled)
             except Exception as error:
                 self._raise_if_fatal(error)
 
@@ -232,7 +270,7 @@ class Engine:
             return batch, hidden
         if len(gone) == len(batch):
             return None
-        rows = [row for row, sequence in enumerate(batch.sampling) if sequence not in gone]
+        rows = [row for row, sequence in enumerate(batch.output_owners) if sequence not in gone]
         return batch.only(lambda sequence: sequence not in gone), hidden[integers(rows, self.kernels.device)]
 
     def deliver(self, fetch: PendingEmbeddings, embeddings: Tensor) -> None:
@@ -251,7 +289,12 @@ class Engine:
         spans = request.prompt.spans
         if not token_ids:
             raise InvalidRequest("The prompt is empty.", param="prompt")
-        check_context(len(token_ids), request.sampling.max_tokens, self.max_model_len)
+        if self.pooling_head or request.pooling:
+            request = self._for_pooling(request)
+            most = 0
+        else:
+            check_context(len(token_ids), request.sampling.max_tokens, self.max_model_len)
+            most = request.sampling.max_tokens or self.max_model_len - len(token_ids)
         if not 0 <= min(token_ids) <= max(token_ids) < self.decoder.vocabulary:
             raise InvalidRequest(f"Token ids must be between 0 and {self.decoder.vocabulary - 1}.", param="prompt")
         if max(request.sampling.logit_bias, default=0) >= self.decoder.vocabulary:
@@ -277,7 +320,6 @@ class Engine:
         if request.adapter and request.adapter not in self.adapters:
             known = ", ".join(self.adapters) or "none"
             raise NotFound(f"There is no adapter {request.adapter[:100]!r}. --lora-modules gave: {known}.", "model")
-        most = request.sampling.max_tokens or self.max_model_len - len(token_ids)
         resumed = {emitted.choice for emitted in request.resume}
         if len(resumed) < len(request.resume) or not all(
             choice < request.sampling.n and len(ids) <= most and max(ids, default=0) < self.decoder.vocabulary
@@ -285,6 +327,8 @@ class Engine:
         ):
             raise InvalidRequest("Each choice may be resumed once, from tokens that it could have emitted.", "resume")
         first = Sequence(request, most, BLOCK_SIZE)
+        if self.pooling_head and request.pooling:
+            first.needs_every_state = self.pooling_head.needs_every_state(request.pooling)
         if not self.scheduler.cache.can_ever_hold(first):  # Sizing covers only runs that the family makes.
             raise InvalidRequest("A bidirectional run is too long for the KV cache. Raise --kv-cache-mb.", "spans")
         if self.cache_layout.states or any(self.cache_layout.windows):
@@ -293,9 +337,31 @@ class Engine:
         first.followers = [Sequence(request, most, BLOCK_SIZE, choice, shared=first.shared) for choice in others]
         for sequence in (first, *first.followers):
             _watch_for_repeats(sequence)
-        if full_blocks := len(token_ids) // BLOCK_SIZE:  # Hash now, so that no step waits for a long prompt.
-            first.block_hash(full_blocks - 1)
+        if (full_blocks := len(token_ids) // BLOCK_SIZE) and not first.needs_every_state:
+            first.block_hash(full_blocks - 1)  # Hash now, so that no step waits for a long prompt.
         return first
+
+    def _for_pooling(self, request: GenerateRequest) -> GenerateRequest:
+        """Check that both the model and the request pool, and drop what only generation uses."""
+        if not self.pooling_head:
+            raise InvalidRequest(
+                "This model generates text, and gives no embeddings or scores. Serve an embedding model or a "
+                "reranker, or start this one with --runner pooling.",
+                param="model",
+            )
+        if not request.pooling:
+            raise InvalidRequest(
+                "This model gives embeddings or scores, and generates no text. Use /v1/embeddings, /v1/rerank, /score "
+                "or /pooling, or serve a chat model.",
+                param="model",
+            )
+        self.pooling_head.check(request.pooling)
+        if (tokens := len(request.prompt.token_ids)) > self.max_model_len:  # It needs no room for an answer.
+            raise ContextTooLong(
+                f"The input is too long: it has {tokens} tokens, and the maximum context length is "
+                f"{self.max_model_len} tokens (--max-model-len). Shorten it, or set truncate_prompt_tokens."
+            )
+        return replace(request, sampling=Sampling(), resume=(), prediction="")
 
     def counters(self) -> dict[str, int]:
         scheduler = self.scheduler

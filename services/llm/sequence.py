@@ -121,6 +121,9 @@ class Sequence:
     lookahead: "Lookahead | None" = None  # Under a grammar, the guesses from its last token on.
     loop_detector: "LoopDetector | None" = None  # Under `repetition_detection`.
     ngram_banner: "NgramBanner | None" = None  # Under an n-gram ban.
+    # It is pooled from the hidden state of every token. The prefix cache has none, so it neither reads nor fills that.
+    needs_every_state: bool = False
+    gathered: Any = None  # What the pooling head has of its earlier chunks. The scheduler never looks inside.
     _answer_hashes: list[bytes] = field(default_factory=list)  # For the blocks after the prompt's full ones.
 
     def __post_init__(self) -> None:
@@ -167,7 +170,7 @@ class Sequence:
     @property
     def reusable_blocks(self) -> int:
         """The blocks that may come from the prefix cache. The last token is always computed, for its logits."""
-        return (len(self.token_ids) - 1) // self.block_size
+        return 0 if self.needs_every_state else (len(self.token_ids) - 1) // self.block_size
 
     def computable(self) -> int:
         """How far it can be computed now: up to its first missing embedding, or the bidirectional run around that."""

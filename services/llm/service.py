@@ -8,7 +8,7 @@ from typing import Any
 
 from foveal.checkpoint import Checkpoint
 from foveal.records import EncodeRequest, EncodeResponse, GenerateRequest
-from foveal.rpc import uploads, wire
+from foveal.rpc import pooled, uploads, wire
 from foveal.rpc.buffers import BufferReader, Buffers
 from foveal.rpc.pool import Choose, ReplicaPool
 from foveal.rpc.routing import by_hash
@@ -30,7 +30,8 @@ class LlmServicer:
             record = await uploads.receive(request, llm_pb2.GenerateRequest, GenerateRequest)
             async with aclosing(self.async_engine.generate(record)) as responses:
                 async for response in responses:
-                    await write(wire.to_message(response, llm_pb2.GenerateResponse))
+                    for piece in pooled.split(response):
+                        await write(wire.to_message(piece, llm_pb2.GenerateResponse))
 
 
 def encode(encoders: ReplicaPool, buffers: Buffers, request: EncodeRequest) -> AsyncGenerator[EncodeResponse, None]:
@@ -65,7 +66,7 @@ async def _stream(
 async def serve(settings: Settings, checkpoint: Checkpoint) -> None:
     encoders = ReplicaPool("encoder", checkpoint.fingerprint, settings)
     async_engine = AsyncEngine(checkpoint, settings, partial(encode, encoders, Buffers()))
-    if not settings.skip_tokenizer_init:
+    if not (settings.skip_tokenizer_init or checkpoint.pooling):
         async_engine.grammars.preload()
     engine = async_engine.engine
     server = GrpcServer("llm", settings, checkpoint.fingerprint, [encoders])

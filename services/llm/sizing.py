@@ -81,7 +81,10 @@ def size_engine(
 
     def room_for_cache(memory: int) -> int:
         memory -= _step_bytes(decoder, step_tokens, settings) + _graph_bytes(decoder, context, settings)
-        return max(memory - in_flight * embedding_bytes, memory * token_bytes // (token_bytes + embedding_bytes), 0)
+        room = max(memory - in_flight * embedding_bytes, memory * token_bytes // (token_bytes + embedding_bytes), 0)
+        if decoder.pooler and on_cpu and token_bytes:  # Each cached token may have a vector, which is on the host.
+            return room * token_bytes // (token_bytes + 4 * decoder.pooler.pooling.width)
+        return room
 
     # Sizes that the operator gives may use all free memory, and not only the LLM's share.
     memory = budget
@@ -221,8 +224,12 @@ def _draft_streams(decoder: Decoder, settings: Settings) -> int:
 
 
 def _step_bytes(decoder: Decoder, tokens: int, settings: Settings) -> int:
-    """An upper bound on the tensors of the largest step: its pass, its logits and their softmax."""
+    """An upper bound on the tensors of the largest step: its pass, and its logits and their softmax or its vectors."""
     width = decoder.kernels.dtype.itemsize
+    if decoder.pooler:  # Every row may be pooled. The norm, each projection and the activation make float32 copies.
+        pooling = decoder.pooler.pooling
+        widest = max([decoder.config.hidden, *(projection.outputs for projection in pooling.projections)])
+        return _pass_bytes(decoder, tokens) + tokens * 4 * (2 * decoder.config.hidden + 3 * widest)
     rows = min(tokens, _sampled_rows(decoder, settings))
     if decoder.kernels.queued:  # Of the pass's tensors, only the hidden states are still alive during sampling.
         hidden = tokens * (decoder.config.streams + 1) * decoder.config.hidden * width
@@ -241,11 +248,15 @@ def _pass_bytes(decoder: Decoder, tokens: int) -> int:
     return 3 * tokens * per_token * decoder.kernels.dtype.itemsize
 
 
+def graph_rows(decoder: Decoder, sequences: int, settings: Settings) -> int:
+    """The rows of the largest CUDA graph. Only decode steps are captured, and a model that pools has none."""
+    return sequences if decoder.kernels.queued and not (settings.enforce_eager or decoder.pooler) else 0
+
+
 def _graph_bytes(decoder: Decoder, context: int, settings: Settings) -> int:
     """What CUDA graphs hold for good: their shared memory pool, their block tables, and the graphs themselves."""
-    if not decoder.kernels.queued or settings.enforce_eager:
+    if not (rows := graph_rows(decoder, settings.max_num_seqs, settings)):
         return 0
-    rows = settings.max_num_seqs
     tables = cache_layout(decoder, settings).groups * rows * -(-context // BLOCK_SIZE) * torch.int32.itemsize
     return _pass_bytes(decoder, rows) + tables + len(sizes(rows)) * _GRAPH_BYTES
 

@@ -41,7 +41,7 @@ class Array:
 
     dtype: str
     shape: tuple[int, ...]
-    data: bytes | memoryview = field(repr=False)  # A memoryview only for embeddings sent to the LLM.
+    data: bytes | memoryview = field(repr=False)  # A memoryview only for embeddings, to or from the LLM.
 
 
 @dataclass(frozen=True, slots=True)
@@ -503,6 +503,7 @@ class ProbeRequest:
     media: Media
     cache_scope: bytes = b""
     client: bytes = b""
+    thumbnail: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -547,6 +548,7 @@ class GenerateRequest:
     group: bytes = b""
     prediction: str = field(default="", repr=False)
     pooling: PoolingParams | None = None
+    seen_media: int = 0
 
 
 @dataclass(slots=True)  # A step makes one for each stream, and a frozen one takes five times as long to make.

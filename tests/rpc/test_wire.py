@@ -3,7 +3,20 @@ from dataclasses import make_dataclass
 import pytest
 
 from foveal.errors import InvalidRequest
-from foveal.records import Chat, GenerateRequest, Message, Part, Plan, Prompt, RenderRequest, Run, Sampling, Size, Span
+from foveal.records import (
+    Chat,
+    GenerateRequest,
+    Message,
+    Part,
+    Plan,
+    PoolingParams,
+    Prompt,
+    RenderRequest,
+    Run,
+    Sampling,
+    Size,
+    Span,
+)
 from foveal.rpc import wire
 from foveal.v1 import llm_pb2, media_pb2, renderer_pb2, sampling_pb2
 from support.images import media, noise
@@ -24,6 +37,8 @@ SPAN = Span(0, Plan(2, (Size(3, 4),), 1, 2), 0, 3, (Run(0, 1), Run(2, 1)))
             RenderRequest(Chat((Message("user", (Part(""), Part(media_index=0))),), add_generation_prompt=False)),
             renderer_pb2.RenderRequest,
         ),
+        (GenerateRequest(Prompt((1,)), pooling=PoolingParams()), llm_pb2.GenerateRequest),
+        (GenerateRequest(Prompt((1,)), pooling=PoolingParams(8, False, True)), llm_pb2.GenerateRequest),
         (RenderRequest(text=""), renderer_pb2.RenderRequest),
     ],
 )

@@ -22,6 +22,8 @@ class HybridCacheManager(KVCacheManager):
 
     def match(self, sequence: Sequence) -> PrefixHit:
         """The latest snapshot past what the sequence has computed whose keys and values are all still cached."""
+        if sequence.needs_every_state:
+            return PrefixHit(sequence.computed)
         size = sequence.block_size
         first = sequence.computed // size
         blocks = self._cached_blocks(sequence, first)
@@ -65,7 +67,7 @@ class HybridCacheManager(KVCacheManager):
         due: set[SnapshotKey] = set()
         waiting = set()
         for sequence in running:
-            if sequence.computed < sequence.prompt_length:
+            if sequence.computed < sequence.prompt_length and not sequence.needs_every_state:
                 points = (p for p in sequence.shared.branch_points if sequence.computed < p < sequence.prompt_length)
                 keys = [SnapshotKey.of(sequence, position) for position in points]
                 if due.isdisjoint(keys):
@@ -94,7 +96,7 @@ class HybridCacheManager(KVCacheManager):
 
     def free(self, sequence: Sequence) -> None:
         """The last state becomes a snapshot, for the next turn of a chat or for resuming after preemption."""
-        if sequence.computed:
+        if sequence.computed and not sequence.needs_every_state:
             self._publish(sequence, sequence.computed)
         self.states.keep_only(sequence, ())
         super().free(sequence)
@@ -123,7 +125,7 @@ class HybridCacheManager(KVCacheManager):
     def _snapshot_positions(self, sequence: Sequence, end: int) -> list[int]:
         """Where snapshots are due in the sequence's next chunk, which ends at `end`. The most useful come first."""
         start = sequence.computed
-        if start >= sequence.prompt_length:
+        if start >= sequence.prompt_length or sequence.needs_every_state:
             return []
         # One is due where the prompt diverges from a cached prompt, since a third request may share that prefix too.
         first = start // sequence.block_size

@@ -62,6 +62,8 @@ class KVCacheManager:
 
     def match(self, sequence: Sequence) -> PrefixHit:
         """The longest hit past what the sequence has computed. It never ends inside a bidirectional run."""
+        if sequence.needs_every_state:
+            return PrefixHit(sequence.computed)
         size = sequence.block_size
         end = sequence.reusable_blocks
         for group, window in enumerate(self._windows):
@@ -128,13 +130,8 @@ class KVCacheManager:
     def commit(self, sequence: Sequence, computed: int) -> None:
         """Count the sequence's tokens up to `computed` as done. Full blocks and items' ends join the prefix cache."""
         size = sequence.block_size
-        for end in sequence.item_ends(sequence.computed, computed) if sequence.fetches else ():
-            if end % size:  # Later tokens go to other slots of these blocks, so their starts stay valid.
-                key = _partial_hash(sequence, end)
-                for group, table in enumerate(sequence.block_tables):
-                    self.pool.publish(table[end // (self._scales[group] * size)], (group, key))
-        for index in range(sequence.computed // size, computed // size):
-            self._publish_block(sequence, index)
+        if not sequence.needs_every_state:
+            self._publish_chunk(sequence, computed)
         for table, scale in zip(sequence.block_tables, self._scales, strict=True):
             # Blocks past the last token held only a draft that was wrong.
             if len(table) > (needed := -(-len(sequence.token_ids) // (scale * size))):
@@ -197,6 +194,16 @@ class KVCacheManager:
         """The blocks that prompts in the middle of their prefill have yet to take."""
         prompts = (sequence for sequence in running if not sequence.streaming)
         return sum(max(self.blocks_needed(s, s.computed) - self.blocks_held(s), 0) for s in prompts)
+
+    def _publish_chunk(self, sequence: Sequence, computed: int) -> None:
+        size = sequence.block_size
+        for end in sequence.item_ends(sequence.computed, computed) if sequence.fetches else ():
+            if end % size:  # Later tokens go to other slots of these blocks, so their starts stay valid.
+                key = _partial_hash(sequence, end)
+                for group, table in enumerate(sequence.block_tables):
+                    self.pool.publish(table[end // (self._scales[group] * size)], (group, key))
+        for index in range(sequence.computed // size, computed // size):
+            self._publish_block(sequence, index)
 
     def _publish_block(self, sequence: Sequence, index: int) -> None:
         block_hash = sequence.block_hash(index)

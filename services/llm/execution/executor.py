@@ -27,6 +27,7 @@ class ExecutorConfig:
     context: int = 0  # The longest sequence that such a graph can hold.
     warm_up: bool = False  # Whether to run every path once, so that no request waits for kernels to compile.
     state_slots: int = 0
+    samples: bool = True  # False for a model that is pooled, whose sampler needs no warming up.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +82,7 @@ class ModelExecutor:
         caches = layer_caches(config.layout, decoder.kernels, self._tensors, config.state_slots)
         self._forward = decoder.recorded(caches, config.step_tokens, groups)
         if config.warm_up:
-            warm_up(decoder, caches, config.layout, config.step_tokens)
+            warm_up(decoder, caches, config.layout, config.step_tokens, config.samples)
         if config.graph_rows:
             table_width = -(-config.context // BLOCK_SIZE)
             self._forward = GraphRunner(self._forward, decoder, config.graph_rows, groups, table_width)

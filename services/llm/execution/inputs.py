@@ -88,7 +88,7 @@ def metadata_of(batch: ScheduledBatch, config: DecoderConfig, windows: tuple[int
         positions += sequence.positions(chunk.start, end, config.axes)
         queries.append(end - chunk.start)
         contexts.append(end)
-        outputs.append(1 + len(chunk.draft) if chunk.samples else 0)
+        outputs.append(chunk.outputs)
         bidirectional |= bool(sequence.bidirectional_runs) and chunk.start < sequence.bidirectional_runs[-1].end
         if sequence.request.adapter:
             adapter_rows.setdefault(sequence.request.adapter, []).extend(range(first_row, first_row + queries[-1]))

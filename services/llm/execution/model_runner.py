@@ -24,9 +24,9 @@ class ModelRunner:
 
     @torch.inference_mode()
     def run(self, batch: ScheduledBatch, sampled: Tensor | None = None) -> Tensor:
-        """The hidden states that a head needs: the last of each sequence that samples, and those of its draft.
+        """The hidden states that a head needs: one for each stream, and the last `Chunk.outputs` of each chunk.
 
-        They are taken before the final norm, which `Decoder.logits` applies.
+        They are taken before the final norm, which the head applies, and are valid until the next call.
 
         Running a batch again does no harm. In one that was planned a step ahead, a sequence may end in a placeholder,
         which stands for a token in `sampled`.

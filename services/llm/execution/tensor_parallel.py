@@ -78,7 +78,7 @@ class TensorParallelExecutor:
             self._pipes.append(ours)
             self._processes.append(process)
             own = replace(settings, device=f"cuda:{device.index + rank}" if device.type == "cuda" else "cpu")
-            ours.send((checkpoint.folder, own, Share(rank, size), self._folder.name))
+            ours.send((checkpoint.folder, checkpoint.pooling_flags, own, Share(rank, size), self._folder.name))
 
     def budgets(self) -> list[int]:
         """Wait until the workers have loaded their weights, and return the memory that each has left."""

@@ -26,7 +26,9 @@ _SAMPLED_ROWS = (1, 20)  # PyTorch ranks and gathers a few rows with other kerne
 
 
 @torch.inference_mode()
-def warm_up(decoder: Decoder, caches: list[LayerCache], layout: CacheLayout, step_tokens: int) -> None:
+def warm_up(
+    decoder: Decoder, caches: list[LayerCache], layout: CacheLayout, step_tokens: int, samples: bool = True
+) -> None:
     """Call this before the cache holds anything. Every tensor-parallel rank must call it, to join all-reduces."""
     # cuBLAS picks its kernel by the number of rows.
     ladder = [[tokens] for tokens in (16, 64, 1024, 4096) if tokens < step_tokens]
@@ -34,7 +36,7 @@ def warm_up(decoder: Decoder, caches: list[LayerCache], layout: CacheLayout, ste
         _run_pass(decoder, caches, layout, queries, with_extras=False)
     for queries in (_DECODE, _MIXED):
         _run_pass(decoder, caches, layout, queries, with_extras=True)
-    if decoder.shard.share.index == 0:  # The other shards have no head.
+    if samples and decoder.shard.share.index == 0:  # The other shards have no head.
         for rows in _SAMPLED_ROWS:
             _run_sampler(decoder, rows)
 

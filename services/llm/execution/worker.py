@@ -33,8 +33,8 @@ def _listen(pipe: Connection, inbox: SimpleQueue[Any]) -> None:
 
 @torch.inference_mode()
 def _work(pipe: Connection, inbox: SimpleQueue[Any]) -> None:
-    folder, settings, share, rendezvous = inbox.get()
-    checkpoint = Checkpoint(folder, model_impl=settings.model_impl)
+    folder, pooling_flags, settings, share, rendezvous = inbox.get()
+    checkpoint = Checkpoint(folder, model_impl=settings.model_impl, pooling_flags=pooling_flags)
     use_threads(max(1, torch.get_num_threads() // share.count))
     try:
         with explaining_memory():

@@ -1,4 +1,4 @@
-"""The head that turns hidden states into next tokens. Another kind of output, such as embeddings, is another head."""
+"""The head that turns hidden states into next tokens. `pooling_head.py` turns them into vectors or scores."""
 
 import torch
 from torch import Tensor

@@ -16,6 +16,7 @@ from foveal.services.llm.sequence import PendingEmbeddings, Sequence
 _LOOKAHEAD = 64  # The search of the queue stops after this many requests that do not fit.
 _CLIENT_LOOKAHEAD = 16  # A client's other requests are skipped after this many that do not fit.
 _STARTS_PER_STEP = 16  # The most sequences of one request that start in a step.
+_POOLED_STARTS_PER_STEP = 256  # No stream waits for a pooling model's step, and 16 short texts would not fill one.
 
 # Past `SchedulerLimits.saturating` sequences, admission keeps KV blocks for this many more tokens of each. It does not
 # keep them for all of `max_tokens`, because most answers end long before that.
@@ -64,7 +65,7 @@ class AdmissionPolicy:
             request, client = request_of(sequence), client_of(sequence)
             if request in skipped or blocked[client] >= _CLIENT_LOOKAHEAD or sequence not in self._waiting:
                 continue
-            if started[request] >= _STARTS_PER_STEP:
+            if started[request] >= (_POOLED_STARTS_PER_STEP if sequence.request.pooling else _STARTS_PER_STEP):
                 self.deferred = True
                 continue
             hit = self._cache.match(sequence)

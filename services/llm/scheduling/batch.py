@@ -17,6 +17,13 @@ class Chunk:
     samples: bool = True  # Whether it ends with the sequence's last token, so that the step gives the next.
     draft: tuple[int, ...] = ()  # Speculated tokens after `end`, which are computed too.
 
+    @property
+    def outputs(self) -> int:
+        """How many of its last hidden states the head needs."""
+        if self.sequence.needs_every_state:
+            return self.end - self.start
+        return 1 + len(self.draft) if self.samples else 0
+
 
 @dataclass(eq=False, slots=True)
 class Streams:
@@ -56,6 +63,11 @@ class ScheduledBatch:
     def sampling(self) -> list[Sequence]:
         """The sequences that get a token."""
         return self.streams.sequences + [chunk.sequence for chunk in self.chunks if chunk.samples]
+
+    @property
+    def output_owners(self) -> list[Sequence]:
+        """The sequence of each hidden state that the head needs."""
+        return self.streams.sequences + [chunk.sequence for chunk in self.chunks for _ in range(chunk.outputs)]
 
     def only(self, keep: Callable[[Sequence], bool]) -> "ScheduledBatch":
         streams = self.streams.sequences

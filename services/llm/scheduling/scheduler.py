@@ -106,7 +106,8 @@ class Scheduler:
         """Count a batch as computed. The device runs steps in order, so it need only have been queued.
 
         Each sequence that samples gets a placeholder for its next token: `~row`, where `row` is its index in
-        `batch.sampling`. No hash covers a sequence's last token, so none sees a placeholder.
+        `batch.sampling`. No hash covers a sequence's last token, so none sees a placeholder. A sequence that is pooled
+        may generate no tokens, so it ends here, and has no `resolve`.
         """
         self.cache.confirm()
         self._took_hits.clear()
@@ -204,6 +205,7 @@ class Scheduler:
         self._streams = Streams()
         self._decoded = None
         self.cache.free(sequence)
+        sequence.gathered = None
         while sequence.fetches:
             sequence.fetches.pop().drop()
         self._may_admit = True

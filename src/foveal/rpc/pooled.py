@@ -30,7 +30,6 @@ def split(response: GenerateResponse) -> Iterator[GenerateResponse]:
 async def join(messages: AsyncIterable[llm_pb2.GenerateResponse]) -> GenerateResponse:
     """The whole answer to a pooling call. If the call moves to another replica, its pieces begin again."""
     pieces: list[Array] = []
-    last = GenerateResponse(())
     async for message in messages:
         last = wire.to_record(message, GenerateResponse)
         if last.pooled is None:
@@ -38,7 +37,9 @@ async def join(messages: AsyncIterable[llm_pb2.GenerateResponse]) -> GenerateRes
         if not last.pooled_start:
             pieces.clear()
         pieces.append(last.pooled)
-    if not last.finish_reason:
+        if last.finish_reason:
+            break
+    else:
         raise FovealError("The LLM's answer ended before its last vector.")
     data = await off_loop_if_large(
         sum(len(piece.data) for piece in pieces) // _BYTES_PER_COST, b"".join, [piece.data for piece in pieces]

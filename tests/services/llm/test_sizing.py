@@ -65,7 +65,7 @@ def test_a_very_long_context_is_cut_so_that_its_cache_and_its_embeddings_both_fi
     config = DecoderConfig(36, 4096, 32, 8, 128, "silu", 1e-6, {}, 262_144, streams=4)
     layers = {"cache_specs": [KVCacheSpec(8, 128)] * 36, "activation_width": 6144 + 4096 + 24576 + 4096}
     kernels = Kernels(torch.device("cuda"), torch.bfloat16)
-    decoder = Namespace(config=config, kernels=kernels, vocabulary=151_936, **layers)
+    decoder = Namespace(config=config, kernels=kernels, vocabulary=151_936, pooler=None, **layers)
     monkeypatch.setattr(sizing, "device_memory", lambda _: (gib * 2**30, 80 * 2**30))
     worst = [WorstItem(Media(Modality.IMAGE), 16_384, 16_384, 256)]
     limits, context = sizing.size_engine(decoder, worst, gib * 2**30, Settings(""))
