@@ -19,10 +19,11 @@ _ALL = b"*"  # In place of a tenant, this key stands for the whole server.
 _CHOICES = "--max-concurrent-requests"  # Each limit is known by the flag that sets it.
 _BYTES = "--max-buffered-mb"
 _REPLY = "--max-reply-mb"
+_SESSIONS = "--max-sessions"
 
 
 class Admission:
-    """Counts what the requests in progress hold of three limits: choices, buffered input bytes and reply bytes."""
+    """Counts what the requests in progress hold of each limit: choices, input bytes, reply bytes and sessions."""
 
     def __init__(self, settings: Settings) -> None:
         self._keys = settings.api_key
@@ -30,6 +31,7 @@ class Admission:
             _CHOICES: settings.max_concurrent_requests,
             _BYTES: settings.max_buffered_mb * MIB,
             _REPLY: settings.max_reply_mb * MIB,
+            _SESSIONS: settings.max_sessions,
         }
         # The amount in use, by (limit, tenant or `_ALL`, whether large requests hold it).
         self._held = Counter[tuple[str, bytes, bool]]()
@@ -38,8 +40,16 @@ class Admission:
 
     def admit(self, headers: Mapping[str, str], host: str) -> "AdmissionTicket":
         """Check a request's API key, and count the request against the limits until its ticket is closed."""
+        return AdmissionTicket(self, *self._identify(headers, host))
+
+    def admit_session(self, headers: Mapping[str, str], host: str) -> "AdmissionTicket":
+        """As `admit`, for a live session. It counts as a request only while it works: see `for_request`."""
+        return AdmissionTicket(self, *self._identify(headers, host), _SESSIONS)
+
+    def _identify(self, headers: Mapping[str, str], host: str) -> tuple[bytes, bytes]:
+        """The tenant, and the client for fair queuing."""
         tenant = tenant_of(headers, self._keys)
-        return AdmissionTicket(self, tenant, digest(b"client", tenant if len(self._keys) > 1 else host.encode()))
+        return tenant, digest(b"client", tenant if len(self._keys) > 1 else host.encode())
 
     def change(self, limit: str, tenant: bytes, own: int, more: int) -> None:
         """Add `more`, which may be negative, to the `own` that one request holds of a limit, or raise `Overloaded`.
@@ -66,7 +76,7 @@ class Admission:
 class AdmissionTicket:
     """What one admitted request holds of each limit. Closing the ticket releases all of it."""
 
-    def __init__(self, admission: Admission, tenant: bytes, client: bytes) -> None:
+    def __init__(self, admission: Admission, tenant: bytes, client: bytes, limit: str = _CHOICES) -> None:
         self._admission = admission
         self.tenant = tenant
         self.client = client
@@ -74,7 +84,11 @@ class AdmissionTicket:
         self._own = Counter[str]()
         self._closed = False
         self._reply_bytes = 0
-        self._take(_CHOICES, 1)
+        self._take(limit, 1)
+
+    def for_request(self) -> "AdmissionTicket":
+        """Admit one more request of the same client."""
+        return AdmissionTicket(self._admission, self.tenant, self.client)
 
     def take_bytes(self, count: int) -> None:
         self._take(_BYTES, count)

@@ -1,10 +1,13 @@
-"""Checking a client's key."""
+"""Checking a client's key, and the origin of a page that opens a WebSocket."""
 
 import hmac
 from collections.abc import Mapping, Sequence
+from urllib.parse import unquote
 
 from foveal.errors import Unauthorized
 from foveal.records import digest
+
+_KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
 
 def tenant_of(headers: Mapping[str, str], keys: Sequence[str]) -> bytes:
@@ -17,3 +20,19 @@ def tenant_of(headers: Mapping[str, str], keys: Sequence[str]) -> bytes:
         if any(hmac.compare_digest(tenant, digest(key.encode())) for key in keys):
             return tenant
     raise Unauthorized("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+
+
+def with_subprotocol_key(headers: Mapping[str, str], subprotocols: Sequence[str]) -> Mapping[str, str]:
+    """The headers, with the key that a browser gave as a subprotocol, since it cannot set a WebSocket's headers."""
+    keys = [unquote(name.removeprefix(_KEY_SUBPROTOCOL)) for name in subprotocols if name.startswith(_KEY_SUBPROTOCOL)]
+    return {**headers, "x-api-key": keys[0]} if keys else headers
+
+
+def is_allowed_origin(headers: Mapping[str, str], allowed: Sequence[str]) -> bool:
+    """Whether a WebSocket's handshake comes from a program, the gateway's own page or an allowed one.
+
+    CORS does not cover WebSockets, so without this check any page could use a gateway that has no key.
+    """
+    if (origin := headers.get("origin")) is None or "*" in allowed or origin in allowed:
+        return True
+    return origin.lower() in (f"{scheme}://{headers.get('host', '').lower()}" for scheme in ("http", "https"))

@@ -1,4 +1,4 @@
-"""The gateway's two servers: HTTP, and the Chat service over gRPC."""
+"""The gateway's two servers: HTTP, and the Chat and Search services over gRPC."""
 
 import sys
 from contextlib import suppress
@@ -8,8 +8,11 @@ from foveal.resources.descriptors import raise_file_limit
 from foveal.rpc.server import GrpcServer
 from foveal.services.gateway.admission import Admission
 from foveal.services.gateway.backend import GrpcBackend
+from foveal.services.gateway.dialects.grpc.search import SearchServicer
 from foveal.services.gateway.dialects.grpc.service import ChatServicer
 from foveal.services.gateway.http.app import create_app
+from foveal.services.gateway.http.connections import REALTIME_PATH
+from foveal.services.gateway.http.live import LiveSessions
 from foveal.services.gateway.http.server import HttpServer, open_listener
 from foveal.services.gateway.telemetry.instrumented_pipeline import InstrumentedPipeline
 from foveal.services.gateway.telemetry.middleware import TelemetryMiddleware
@@ -34,8 +37,11 @@ async def serve(settings: Settings, checkpoint: Checkpoint) -> None:
             await pipeline.vocabulary()
     servicer = ChatServicer(server, pipeline, backend, admission)
     server.add("ChatService", ChatServicer.register, servicer)
+    server.add("SearchService", SearchServicer.register, SearchServicer(server, pipeline, backend, admission))
     do_sample = bool(checkpoint.generation.get("do_sample"))
     app = create_app(pipeline, backend, admission, server.check, do_sample, checkpoint.model_type)
+    sessions = LiveSessions(pipeline, backend, admission, server.monitor)
+    app.router.add_websocket_route(REALTIME_PATH, sessions.serve)
     http = HttpServer(TelemetryMiddleware(app, server), listener, settings)
-    server.drains.append(http.drain)
+    server.drains += [sessions.drain, http.drain]
     await server.run(http.run_until_cancelled())

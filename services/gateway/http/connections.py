@@ -18,12 +18,14 @@ from itertools import islice
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from foveal.resources.descriptors import file_limit
 
 log = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 2**16
+REALTIME_PATH = "/v1/realtime"
 _MAX_PIPELINED = 256  # Requests on one connection that have not been answered.
 _CROWDED_SHARE = 0.75  # The share of the file limit past which idle connections are dropped.
 _GRACE_SECONDS = 0.25  # A connection is not dropped to make room until it has been idle for this long.
@@ -163,6 +165,15 @@ class HttpConnection(HttpToolsProtocol):
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's headers are larger than the limit of {MAX_HEADER_BYTES} bytes.")
 
+    def _should_upgrade(self) -> bool:
+        """Any other request that asks for an upgrade is served as plain HTTP."""
+        is_realtime = self.url.partition(b"?")[0] == REALTIME_PATH.encode()
+        return is_realtime and not self._unanswered and super()._should_upgrade()
+
+    def handle_websocket_upgrade(self) -> None:
+        self.mark_active()  # The session sets its own deadlines.
+        super().handle_websocket_upgrade()
+
     def on_message_begin(self) -> None:
         super().on_message_begin()
         if self.cycle and not self._unanswered:  # The next request begins on a kept-alive connection.
@@ -173,6 +184,8 @@ class HttpConnection(HttpToolsProtocol):
             raise ValueError("There are too many pipelined requests.")  # uvicorn answers 400, and closes.
         super().on_headers_complete()
         self._header_bytes = 0
+        if self.parser.should_upgrade() and self._should_upgrade():
+            return
         self._unanswered.append(self.cycle)
         if len(self._unanswered) == 1:
             self._mark_idle(None)  # The route that reads the body sets its deadline.
@@ -204,3 +217,18 @@ class HttpConnection(HttpToolsProtocol):
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
+
+
+class WebSocketConnection(WebSocketsSansIOProtocol):
+    """uvicorn's protocol, which here logs no handshake and leaves an open session to end itself at shutdown."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # A handshake's headers and URL may hold a key, and its frames hold the users' pictures.
+        self.conn.debug = False
+        self.logger = logging.getLogger(f"{__name__}.websocket")
+        self.logger.setLevel(logging.WARNING)
+
+    def shutdown(self) -> None:
+        if self.close_sent:
+            super().shutdown()

@@ -11,8 +11,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from foveal.resources.ports import address, listen
-from foveal.services.gateway.http.connections import Acceptor, HttpConnection
-from foveal.settings import Settings
+from foveal.services.gateway.http.connections import Acceptor, HttpConnection, WebSocketConnection
+from foveal.settings import MIB, Settings
 from foveal.settings.declarations import HTTP_PORT, LISTENER
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,10 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             lifespan="off",
-            ws="none",
+            ws=WebSocketConnection,
+            ws_max_size=min(settings.max_request_mb, settings.max_session_mb) * MIB,
+            ws_ping_timeout=settings.client_timeout,
+            ws_per_message_deflate=False,  # Images hardly compress, and inflating them would hold up the event loop.
             log_config=None,
             access_log=False,
             # Longer than the idle timeouts of clients and proxies, so the server never closes a connection that they

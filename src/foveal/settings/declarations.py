@@ -171,6 +171,8 @@ class Settings:
     )
     max_buffered_mb: int = setting(1024, "serve gateway", "MiB of bodies and fetched media over all requests", _count)
     max_reply_mb: int = setting(512, "serve gateway", "MiB over all replies that are buffered until they end", _count)
+    max_sessions: int = setting(32, "serve gateway", "open live sessions, past which more get a 429", _count)
+    max_session_mb: int = setting(64, "serve gateway", "MiB of images and text that a live session holds", _count)
     client_timeout: float = setting(
         60.0, "serve gateway", "seconds that a client may stop sending or reading", values.within(float, 1, 86_400)
     )

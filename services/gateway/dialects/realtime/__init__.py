@@ -1,0 +1,1 @@
+"""Live sessions, in the text and image part of OpenAI's Realtime protocol."""
