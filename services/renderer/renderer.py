@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 from foveal.checkpoint import Checkpoint
@@ -21,7 +21,22 @@ from foveal.formats.tokenizer_files import TokenizerFiles
 from foveal.placeholders.budget import current_budget, prompt_budget
 from foveal.placeholders.expansion import expand_ids
 from foveal.placeholders.rules import BoundRule, Expanded, Rule, apply_rules
-from foveal.records import Chat, Media, Modality, Plan, Prompt, RenderRequest, RenderResponse, Span, Syntax
+from foveal.records import (
+    Chat,
+    Media,
+    Modality,
+    Options,
+    Plan,
+    Prompt,
+    RenderRequest,
+    RenderResponse,
+    Retrieval,
+    Span,
+    Syntax,
+)
+from foveal.services.renderer.retrieval.prompts import RetrievalPrompts
+from foveal.services.renderer.retrieval.requests import check_retrieval, field_of, parts_of, token_limit
+from foveal.services.renderer.retrieval.truncation import cut_ids
 from foveal.services.renderer.tokens import HfPromptTokenizer, MistralPromptTokenizer, UnexpandedPrompt
 from foveal.settings import Settings
 
@@ -29,6 +44,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 # Rendering costs, in bytes of text that take as long: for one token, and for one message, content part or tool call.
 _TOKEN_COST = 16
 _PART_COST = 64
+_ONLY_TOKEN_IDS = "This model was started with --skip-tokenizer-init, so it takes token ids, and no text or chat."
 
 
 class Renderer:
@@ -61,6 +77,12 @@ class Renderer:
             *map(vocabulary.get, self.prompter.stop_tokens),
         ]
         self.stop_token_ids = tuple(sorted({stop for stop in stops if stop is not None}))
+        self.retrieval: RetrievalPrompts | None = None
+        if checkpoint.pooling and not settings.skip_tokenizer_init:
+            if not isinstance(self.tokens, HfPromptTokenizer):
+                raise StartupError("An embedding model or a reranker needs --tokenizer-mode hf.")
+            from_flag = bool(settings.chat_template)
+            self.retrieval = RetrievalPrompts(checkpoint, checkpoint.pooling, self.tokens, from_flag, self._chat)
 
     @cached_property
     def tokens(self) -> HfPromptTokenizer | MistralPromptTokenizer:
@@ -82,6 +104,9 @@ class Renderer:
         messages = request.chat.messages if request.chat else ()
         parts = sum(1 + len(message.parts) + len(message.tool_calls) for message in messages)
         tokens = len(request.token_ids)
+        if request.retrieval:
+            parts += len(parts_of(request.retrieval))
+            tokens += len(request.retrieval.token_ids)
         for media in request.media:
             with suppress(InvalidRequest):  # `render` reports the bad item later.
                 if media.modality in self.prompter.placeholders:
@@ -97,7 +122,8 @@ class Renderer:
             return self._render(request, limit)
 
     def _render(self, request: RenderRequest, limit: int) -> RenderResponse:
-        if (request.chat is not None) + (request.text is not None) + bool(request.token_ids) != 1:
+        given = (request.chat, request.text, request.token_ids or None, request.retrieval)
+        if sum(each is not None for each in given) != 1:
             raise InvalidRequest("Give one of a chat, a text and token ids.", param="prompt")
         for media in request.media:
             if media.modality not in self.prompter.placeholders:
@@ -107,19 +133,70 @@ class Renderer:
         if self.prompter.needs_expansions and any(item.header.width and not item.expansion for item in request.media):
             return RenderResponse(Prompt(()), (), needs_expansions=True)
 
-        unexpanded, order = self._unexpanded(request, limit)
+        syntax = None
+        if request.retrieval:
+            prompt = self._retrieval_prompt(request, request.retrieval, options, limit)
+            if not prompt.token_ids:
+                raise InvalidRequest("The input is empty. Give some text or media.", field_of(request.retrieval))
+        else:
+            unexpanded, order = self._unexpanded(request, limit)
+            add_special = None if request.chat else request.add_special_tokens
+            prompt = self._finish(request, options, unexpanded, order, add_special, limit)
+            syntax = self._syntax(unexpanded) if request.chat else None
+        prompt = replace(prompt, positions=self.prompter.positions(prompt, request.media))
+        layouts = tuple(self.prompter.layout(span.plan) for span in prompt.spans)
+        return RenderResponse(prompt, self.stop_token_ids, layouts, syntax)
+
+    def _retrieval_prompt(self, request: RenderRequest, retrieval: Retrieval, options: Options, limit: int) -> Prompt:
+        """Make the prompt of an embedding model or a reranker. It may fill the context, since no answer follows."""
+        if not self.checkpoint.pooling:
+            raise InvalidRequest("This model writes text. To embed or score with it, serve it with --runner pooling.")
+        check_retrieval(retrieval, request.media, limit)
+        finish = partial(self._finish, request, options)
+        most = token_limit(retrieval, limit)
+        try:
+            if retrieval.token_ids:
+                token_ids = retrieval.token_ids
+                if most and not request.media:
+                    ending = self.retrieval.ending if self.retrieval else ()
+                    token_ids = cut_ids(token_ids, most, retrieval.truncate_left, ending)
+                check_context(len(token_ids), None, limit + 1)
+                with prompt_budget(limit + 1):
+                    return finish(token_ids, range(len(request.media)), False, limit + 1)
+            if not self.retrieval:
+                raise InvalidRequest(_ONLY_TOKEN_IDS, field_of(retrieval))
+            if not (most or retrieval.max_query_tokens or retrieval.max_document_tokens):
+                self._check_size([part.text or "" for part in parts_of(retrieval)], limit + 1)
+            self._check_size([retrieval.instruction or ""], limit + 1)
+            return self.retrieval.render(retrieval, request.media, limit, finish)
+        except ContextTooLong as error:
+            if error.param:
+                raise
+            # The shared steps speak of room for an answer.
+            remedy = "Send fewer or smaller media." if most else "Shorten it, or set truncate_prompt_tokens to -1."
+            reason = f"The input is too long: the maximum context length is {limit} tokens (--max-model-len). {remedy}"
+            raise ContextTooLong(reason, field_of(retrieval)) from None
+
+    def _finish(
+        self,
+        request: RenderRequest,
+        options: Options,
+        unexpanded: UnexpandedPrompt,
+        order: Sequence[int],
+        add_special: bool | None,
+        limit: int,
+    ) -> Prompt:
+        """Plan the media, expand their placeholders, and refuse a prompt of `limit` tokens or more."""
         plans = {index: self.prompter.plan_item(request.media[index], options) for index in order}
         check_context(sum(plans[index].tokens for index in order), None, limit, exact=False)
         try:
-            prompt = self._prompt(unexpanded, request, order, plans)
+            prompt = self._prompt(unexpanded, request.media, order, plans, add_special)
         except InvalidRequest as error:
             if not isinstance(error, ContextTooLong):  # That names no field, wherever it is found.
                 error.param = error.param or _field(request)
             raise
         check_context(len(prompt.token_ids), None, limit)
-        prompt = replace(prompt, positions=self.prompter.positions(prompt, request.media))
-        layouts = tuple(self.prompter.layout(span.plan) for span in prompt.spans)
-        return RenderResponse(prompt, self.stop_token_ids, layouts, self._syntax(unexpanded) if request.chat else None)
+        return prompt
 
     def _syntax(self, unexpanded: UnexpandedPrompt) -> Syntax:
         """Describe how the answer marks tool calls and reasoning.
@@ -140,8 +217,7 @@ class Renderer:
             check_context(len(request.token_ids), None, limit, exact=not request.media)
             return tuple(request.token_ids), range(len(request.media))
         if self.settings.skip_tokenizer_init:
-            reason = "This model was started with --skip-tokenizer-init, so it takes token ids, and no text or chat."
-            raise InvalidRequest(reason, _field(request))
+            raise InvalidRequest(_ONLY_TOKEN_IDS, _field(request))
         if request.chat is not None:
             return self._chat(request.chat, request.media, limit)
         self._check_size([request.text or ""], limit)
@@ -177,16 +253,20 @@ class Renderer:
         check_context(sum(map(len, texts)) // self.longest_token, None, limit, exact=False)
 
     def _prompt(
-        self, unexpanded: UnexpandedPrompt, request: RenderRequest, order: Sequence[int], plans: dict[int, Plan]
+        self,
+        unexpanded: UnexpandedPrompt,
+        media: Sequence[Media],
+        order: Sequence[int],
+        plans: dict[int, Plan],
+        add_special: bool | None,
     ) -> Prompt:
-        """Expand the placeholders and tokenize. `plans` is keyed by an item's index in `request.media`."""
-        media = request.media
+        """Expand the placeholders and tokenize. `plans` is keyed by an item's index in `media`."""
         rules = [
             Rule(modality.word, target, lambda item, index: self.prompter.replacement(media[item], plans[item], index))
             for modality, target in self.prompter.placeholders.items()
         ]
         items = {rule.modality: [i for i in order if media[i].modality.word == rule.modality] for rule in rules}
-        expanded = self._expand(unexpanded, apply_rules(rules, items), request.add_special_tokens)
+        expanded = self._expand(unexpanded, apply_rules(rules, items), add_special)
         bidirectional = {each.word for each in self.prompter.placeholders if self.prompter.is_bidirectional(each)}
         spans = [
             Span(
@@ -206,7 +286,7 @@ class Renderer:
                 raise media[span.media_index].refuse(reason)
         return Prompt(expanded.token_ids, tuple(sorted(spans, key=lambda span: span.offset)))
 
-    def _expand(self, unexpanded: UnexpandedPrompt, bound_rules: list[BoundRule], add_special: bool) -> Expanded:
+    def _expand(self, unexpanded: UnexpandedPrompt, bound_rules: list[BoundRule], add_special: bool | None) -> Expanded:
         if self.settings.skip_tokenizer_init and isinstance(unexpanded, tuple):
             # Only an item whose placeholder or replacement is text is worth loading the tokenizer for.
             if not any(each.has_text and each.replacements for each in bound_rules):
@@ -218,6 +298,8 @@ class Renderer:
 
 def _field(request: RenderRequest) -> str:
     """The request field that an error about the prompt names."""
+    if request.retrieval:
+        return field_of(request.retrieval)
     return "prompt" if request.chat is None else "messages"
 
 

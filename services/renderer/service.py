@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -79,7 +80,9 @@ def _fingerprint(renderer: Renderer) -> str:
         template = "mistral"
     else:
         template = settings.chat_template or renderer.prompter.chat_template or checkpoint.chat_template or ""
-    inputs = [template, settings.tool_call_parser, renderer.options, renderer.stop_token_ids]
+    inputs: list[Any] = [template, settings.tool_call_parser, renderer.options, renderer.stop_token_ids]
+    if renderer.retrieval and renderer.retrieval.recipe:
+        inputs.append(asdict(renderer.retrieval.recipe))
     return digest(json.dumps(inputs, sort_keys=True).encode()).hex()[:32]
 
 

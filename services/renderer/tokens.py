@@ -81,13 +81,20 @@ class HfPromptTokenizer:
         token_ids, order = self.tool_format.render(chat, media)
         return tuple(token_ids), order
 
-    def expand(self, unexpanded: UnexpandedPrompt, bound_rules: Sequence[BoundRule], add_special: bool) -> Expanded:
+    def starts_with_bos(self, pieces: Sequence[Piece]) -> bool:
+        return bool(self.bos and pieces[0].text.startswith(self.bos))
+
+    def expand(
+        self, unexpanded: UnexpandedPrompt, bound_rules: Sequence[BoundRule], add_special: bool | None
+    ) -> Expanded:
+        """`add_special` is None for a chat that gets the special tokens that transformers would give it."""
         if isinstance(unexpanded, tuple):
             return expand_ids(unexpanded, bound_rules, self.codec)
         if isinstance(unexpanded, str):
-            return expand_text([unexpanded], bound_rules, self.codec, add_special)
+            return expand_text([unexpanded], bound_rules, self.codec, bool(add_special))
         # In transformers, a processor adds the BOS that a template left out, and a tokenizer alone does not.
-        add_special = self.has_processor and not (self.bos and unexpanded[0].text.startswith(self.bos))
+        if add_special is None:
+            add_special = self.has_processor and not self.starts_with_bos(unexpanded)
         literal_ids = cache(lambda text: self.codec.encode(text, literal=True).ids)
         pieces = [literal_ids(piece.text) if piece.literal else piece.text for piece in unexpanded]
         current_budget().spend_tokens(sum(len(piece) for piece in pieces if isinstance(piece, tuple)))
@@ -117,13 +124,15 @@ class MistralPromptTokenizer:
         token_ids, order = self.format.render(self.format.adapt(chat) if uses_tools(chat) else chat, media)
         return tuple(token_ids), order
 
-    def expand(self, unexpanded: UnexpandedPrompt, bound_rules: Sequence[BoundRule], add_special: bool) -> Expanded:
+    def expand(
+        self, unexpanded: UnexpandedPrompt, bound_rules: Sequence[BoundRule], add_special: bool | None
+    ) -> Expanded:
         assert not isinstance(unexpanded, list)
         # The rules do not count against the prompt's budget: a placeholder is not in the final prompt, and a
         # replacement may be in the given text already.
         with uncounted():
             bound_rules = [self._tokenize_rule(each) for each in bound_rules]
-        return expand_ids(self._ids(unexpanded, add_special), bound_rules, None)
+        return expand_ids(self._ids(unexpanded, bool(add_special)), bound_rules, None)
 
     def _tokenize_rule(self, rule: BoundRule) -> BoundRule:
         replacements = [

@@ -41,7 +41,7 @@ class JinjaFormat:
         self.tool_template = for_tools or self.template
         self.has_system = "system" in self.template
         try:
-            has_tools = _reads_variable(self.tool_template, "tools") and "tool_calls" in self.tool_template
+            has_tools = reads_variable(self.tool_template, "tools") and "tool_calls" in self.tool_template
             if settings.chat_template:
                 _compile_jinja_template(self.template)
         except TemplateError as error:
@@ -70,7 +70,8 @@ class JinjaFormat:
         controls = find_control_tokens(checkpoint, prompter, self.template + self.tool_template, capabilities)
         structure = controls.structure | {*self.placeholders.values()}
         self.escaper = Escaper(structure)
-        self.user_escaper = Escaper(structure | controls.calls_and_thinking)  # For user and tool messages.
+        self.control_tokens = structure | controls.calls_and_thinking
+        self.user_escaper = Escaper(self.control_tokens)  # For user and tool messages.
         # For JSON values, such as a call's arguments, which Gemma 4's template puts between its quote tokens.
         self.value_escaper = Escaper(structure | (controls.calls_and_thinking & {marks.GEMMA_QUOTE}))
 
@@ -235,7 +236,7 @@ def _call_syntax(template: str, parser: str | None, capabilities: TemplateCapabi
     return "hermes" if marks.CALL in template and capabilities.calls_in_json() else None
 
 
-def _reads_variable(template: str, variable: str) -> bool:
+def reads_variable(template: str, variable: str) -> bool:
     """Whether the template uses a variable. The same word in its plain text, or as an attribute, does not count."""
     words = [(kind, text) for _, kind, text in Environment().lex(template) if kind != "whitespace"]
     return any(word == ("name", variable) and before != ("operator", ".") for before, word in pairwise(words))

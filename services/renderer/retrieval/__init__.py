@@ -1,0 +1,1 @@
+"""The prompts of embedding models and rerankers."""
