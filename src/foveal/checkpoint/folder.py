@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -19,9 +20,11 @@ from foveal.checkpoint.gguf import layout as gguf_layout
 from foveal.checkpoint.gguf.header import INDEX_FILE, GgufHeader
 from foveal.checkpoint.gguf.recipe import Recipe
 from foveal.checkpoint.gguf.store import GgufStore, is_stored
-from foveal.checkpoint.pooling import Pooling, PoolingFlags
+from foveal.checkpoint.pooling import Kind, Pooling, PoolingFlags
 from foveal.errors import StartupError
 from foveal.records import digest
+
+log = logging.getLogger(__name__)
 
 _SINGLE_FILE = "model.safetensors"
 # The files that go into the fingerprint besides the weights. Other files may differ between copies of one model.
@@ -126,12 +129,14 @@ class Checkpoint:
                 f"{model} holds a LoRA adapter, and neither its files nor its base model's say how to pool. "
                 "Give --runner pooling, and --pooler-config if the last token's vector is not the right one."
             )
+        if checkpoint.pooling and checkpoint.pooling.kind is Kind.TOKENS and _is_untrained(model):
+            log.warning("%s is the base of a retriever, and its vectors mean nothing. Serve the adapter.", model)
         return checkpoint
 
     def _is_retriever_adapter(self, flags: PoolingFlags) -> bool:
-        if flags.runner == "generate" or not (config := self.json(lora.CONFIG_FILE)) or self.has_weights:
+        if flags.runner == "generate" or not (self.folder / lora.CONFIG_FILE).exists() or self.has_weights:
             return False
-        return flags.asks_for_pooling or lora.is_retriever(self.folder, config)
+        return flags.asks_for_pooling or lora.is_retriever(self.folder, self.json(lora.CONFIG_FILE))
 
     @cached_property
     def adapter(self) -> Adapter | None:
@@ -447,6 +452,11 @@ def _tensor_prefixes(path: Path) -> dict[str, bytes]:
     except ValueError:
         raise StartupError(f"{path} is not a safetensors file. Download it again.") from None
     return prefixes
+
+
+def _is_untrained(model: str) -> bool:
+    """Only its name tells the base of one of vidore's adapters, with a random projection, from a merged model."""
+    return model.startswith("vidore/") and model.endswith("-base")
 
 
 def _has_transformers_weights(folder: Path) -> bool:

@@ -50,12 +50,10 @@ class PoolingFlags:
         runner, convert = settings.runner, settings.convert
         if settings.task != "auto":
             runner = "generate" if settings.task == "generate" else "pooling"
-            convert = "classify" if settings.task in ("score", "classify") else convert
+            convert = "classify" if settings.task == "classify" else convert
         flags = cls(runner, convert, settings.pooler_config, settings.hf_overrides)
         if "generate" in (runner, settings.runner) and (flags.asks_for_pooling or settings.runner == "pooling"):
-            raise StartupError(
-                "The flags ask both to generate and to pool. Give --runner generate or --runner pooling."
-            )
+            raise StartupError("The flags ask both for text and for pooling. Leave out those of one or the other.")
         return flags
 
     @property
