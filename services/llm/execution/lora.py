@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from foveal.checkpoint import Checkpoint
+from foveal.checkpoint.adapter import check_variant, scale
 from foveal.errors import StartupError
 from foveal.layers.decoder import Decoder
 from foveal.layers.linear import Linear
@@ -22,17 +22,6 @@ _TENSOR = re.compile(
 _EXPERT_TENSOR = re.compile(r"\.(experts|shared_experts?|shared_expert_gate|router|mlp\.gate)\.")
 # PEFT names a module as transformers holds it in memory, which is often not as the checkpoint does.
 _DECODER_PATH = {"base_model", "model", "language_model", "text_model"}
-# Variants that are more than a low-rank product added to unchanged weights.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "target_parameters",
-    "fan_in_fan_out",
-)
-# Values of `init_lora_weights` that leave the base weights alone. Others, such as PiSSA, change them.
-_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")
 
 
 def load_adapter(decoder: Decoder, name: str, folder: str) -> None:
@@ -51,9 +40,7 @@ def _load(decoder: Decoder, name: str, folder: Path) -> None:
     config = Checkpoint(folder).json("adapter_config.json")
     if config.get("peft_type") != "LORA":
         raise ValueError(f"{folder} has no adapter_config.json of a LoRA adapter.")
-    start = str(config.get("init_lora_weights", True)).lower()
-    if variant := next((key for key in _VARIANTS if config.get(key)), start not in _PLAIN_STARTS and start):
-        raise ValueError(f"it uses {variant}, and only plain and rank-stabilised LoRA are supported.")
+    check_variant(config)
 
     pairs: dict[tuple[int, str], dict[str, Tensor]] = defaultdict(dict)
     own_path = _DECODER_PATH | set(decoder.prefix.split("."))
@@ -63,20 +50,13 @@ def _load(decoder: Decoder, name: str, folder: Path) -> None:
         found = _TENSOR.fullmatch(key)
         if not found or not own_path.issuperset(found["path"].split(".")[:-1]):
             raise ValueError(f"it has {key}, and only the decoder's attention and MLP projections can be adapted.")
-        scale = _scale(config, found["module"], rank=tensor.shape[-1]) if found["side"] == "B" else 1
-        pairs[int(found["layer"]), found["part"]][found["side"]] = tensor.float() * scale
+        factor = scale(config, found["module"], rank=tensor.shape[-1]) if found["side"] == "B" else 1
+        pairs[int(found["layer"]), found["part"]][found["side"]] = tensor.float() * factor
 
     for index, linear in decoder.lora_targets:
         _attach(linear, name, {part: pairs.pop((index, part), {}) for part in linear.parts})
     for index, part in pairs:
         raise ValueError(f"it adapts layers.{index}.{part}, which this model lacks.")
-
-
-def _scale(config: dict[str, Any], module: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    module = module.removeprefix("base_model.model.")
-    alpha = next((a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config.get("lora_alpha", 8))
-    return alpha / (rank**0.5 if config.get("use_rslora") else rank)
 
 
 def _attach(linear: Linear, name: str, pairs: dict[str, dict[str, Tensor]]) -> None:
