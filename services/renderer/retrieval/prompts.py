@@ -21,6 +21,8 @@ from foveal.services.renderer.tokens import HfPromptTokenizer, UnexpandedPrompt
 RenderChat = Callable[[Chat, Sequence[Media], int], tuple[UnexpandedPrompt, list[int]]]
 Finish = Callable[[UnexpandedPrompt, Sequence[int], bool, int], Prompt]  # It also takes the order and `add_special`.
 
+_EXACT_ATTEMPTS = 4  # At cutting just as many tokens as a prompt has too many.
+
 
 class RetrievalPrompts:
     """Makes the prompts of one embedding model or reranker."""
@@ -55,6 +57,7 @@ class RetrievalPrompts:
 
     def render(self, request: Retrieval, media: Sequence[Media], context: int, finish: Finish) -> Prompt:
         """Make a prompt of at most `context` tokens. `request` has passed `check_retrieval`."""
+        request = _with_instruction(request)
         most = token_limit(request, context)
         sides = self._sides(request)
         limits = [request.max_query_tokens] * bool(request.query) + [request.max_document_tokens]
@@ -71,16 +74,19 @@ class RetrievalPrompts:
 
         kept = [cut for cut in cuts if cut]
         total = sum(cut.tokens for cut in kept)
-        # Tokens can merge with the prompt's own words at a text's ends, so each attempt is measured.
+        # Tokens can merge with the prompt's own words at a text's ends, so each attempt is measured. A template may
+        # also leave a text out, and cutting that gains nothing, so later attempts cut more and more.
+        attempts = 0
         while True:
             prompt = self._prompt(request, messages, media, len(kept) * most + context + 1, finish)
             if (excess := len(prompt.token_ids) - most) <= 0:
                 return prompt
-            total -= excess
+            attempts += 1
+            total -= excess << max(attempts - _EXACT_ATTEMPTS, 0)
             if total < sum(cut.tokens > 0 and not _has_media(cut.messages) for cut in kept):
                 raise ContextTooLong(
                     f"The prompt cannot be cut to {most} tokens: its media, its instruction and the model's own words "
-                    f"take {most - total}, and they are never cut. Allow more tokens, or send smaller media.",
+                    "leave no room for its text, and they are never cut. Allow more tokens, or send smaller media.",
                     "truncate_prompt_tokens",
                 )
             lengths = shares([cut.tokens for cut in kept], total)
@@ -136,6 +142,15 @@ class RetrievalPrompts:
         if self._text_is_query and not task:
             task = "document" if media else "query"
         return *template.render(messages, media, task, instruction), template.recipe.add_special_tokens
+
+
+def _with_instruction(request: Retrieval) -> Retrieval:
+    """vLLM's clients also give an instruction as a template's variable, which a chat template would ignore."""
+    chat = request.chat
+    if not chat or not isinstance(instruction := chat.template_variables.get("instruction"), str):
+        return request
+    plain = replace(chat, template_variables={k: v for k, v in chat.template_variables.items() if k != "instruction"})
+    return replace(request, chat=plain, instruction=instruction) if _is_one_input(plain) else request
 
 
 def _said(role: str, parts: Sequence[Part]) -> tuple[Message, ...]:

@@ -1,6 +1,7 @@
 import shutil
 import time
 from functools import cache, partial
+from unittest.mock import Mock
 
 import pytest
 import transformers
@@ -195,6 +196,8 @@ def test_messages_get_the_models_prompt_unless_they_say_how_to_render(model):
     assert chat_ids(renderer, turns) == own
     assert chat_ids(renderer, turns[1:]) == ids(renderer, input=[A, "Why?"])
     assert chat_ids(renderer, turns, {"add_generation_prompt": True}) == own
+    variables = {"template_variables": {"instruction": "Look."}}
+    assert chat_ids(renderer, turns[1:], variables) == ids(renderer, input=[A, "Why?"], instruction="Look.")
     # The form of vLLM's example for this model.
     assert (
         chat_ids(renderer, [*turns, ("assistant", "")], {"continue_final_message": True}, add_special_tokens=True)
@@ -242,7 +245,7 @@ def test_truncation_cuts_only_the_callers_text(model, name):
     assert cut(truncate_prompt_tokens=-1, max_model_len=len(short)) == short
     assert cut(truncate_prompt_tokens=len(short), truncate_left=True) == ids(renderer, query=[*picture, text[-13:]])
     assert ids(renderer, query=[*picture, text[:13]], truncate_prompt_tokens=-1) == short
-    with pytest.raises(ContextTooLong, match=f"take {len(short) - 13}, and they are never cut"):
+    with pytest.raises(ContextTooLong, match="they are never cut"):
         cut(truncate_prompt_tokens=len(short) - 14)
     with pytest.raises(ContextTooLong, match=f"is {len(short) - 1} tokens .* truncate_prompt_tokens"):
         ids(renderer, query=[*picture, text[:13]], max_model_len=len(short) - 1)
@@ -273,6 +276,16 @@ def test_a_pair_loses_its_longer_text_first(model):
     assert pair(900, 5, truncate_prompt_tokens=most) == pair(15, 5)
     assert pair(900, 900, truncate_prompt_tokens=most) == pair(10, 10)
     assert pair(900, 900, max_query_tokens=3, max_document_tokens=4) == pair(3, 4)
+
+
+def test_cutting_a_text_that_the_template_leaves_out_ends_soon(model, monkeypatch):
+    _, renderer = model("colsmol")
+    most = len(ids(renderer, document=A)) - 1
+    spy = Mock(wraps=renderer._finish)
+    monkeypatch.setattr(renderer, "_finish", spy)
+    with pytest.raises(ContextTooLong, match="they are never cut"):
+        ids(renderer, document=[A, "1" * 5000], truncate_prompt_tokens=most)
+    assert spy.call_count < 20 < most
 
 
 def test_a_huge_text_is_cut_or_refused_without_being_tokenized(model):
