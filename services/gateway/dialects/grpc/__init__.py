@@ -1,1 +1,1 @@
-"""Foveal's own Chat service, over gRPC."""
+"""Foveal's own Chat and Search services, over gRPC."""

@@ -1,4 +1,4 @@
-"""Measuring a large ChatRequest in its wire format. Parsing it holds the GIL, and so does reading each of its texts."""
+"""Measuring a large request in its wire format. Parsing it holds the GIL, and so does reading each of its texts."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
 
 from foveal.checkpoint.context import check_context
 from foveal.resources.cancellation import raise_if_cancelled
@@ -22,18 +23,18 @@ _VARINT, _DELIMITED = 0, 2  # Wire types.
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
-def screen_request(data: bytes, limits: PromptLimits) -> None:
-    """Refuse a request that has too many values or too much text. Malformed bytes are left to the parser."""
+def screen_request(data: bytes, limits: PromptLimits | None, kind: type[Message] = chat_pb2.ChatRequest) -> None:
+    """Refuse a request with too many values, or more text than any `limits`. Malformed bytes are left to the parser."""
     values = 0
     characters = 0
-    fields = _fields(memoryview(data), chat_pb2.ChatRequest.DESCRIPTOR)
+    fields = _fields(memoryview(data), kind.DESCRIPTOR)
     with suppress(_Malformed):
         for field, content, is_last in islice(fields, _MOST_FIELDS):
             raise_if_cancelled()
             if field and field.is_repeated:
                 values += message_values_of(field, len(content) // _LONGEST_VARINT if field.is_packed else 1)
                 check_message_values(values)
-            elif field is _TEXT and is_last:  # A later field of the part would replace the text.
+            elif limits and field is _TEXT and is_last:  # A later field of the part would replace the text.
                 characters += _characters(content)
                 check_context(characters // limits.longest_token, None, limits.tokens, exact=False)
 

@@ -1,5 +1,6 @@
 """From the Chat service's message to the gateway's request."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from foveal.records import Chat, Media, Options, Sampling, ToolChoice
@@ -37,9 +38,7 @@ def to_request(message: chat_pb2.ChatRequest) -> tuple[Request, int]:
         sampling["stop_token_ids"] = tuple(dict.fromkeys(sampling["stop_token_ids"]))
     request = Request(
         given.chat,
-        tuple(
-            replace(item, origin=item.origin[:_LONGEST_ORIGIN] or f"media[{i}]") for i, item in enumerate(given.media)
-        ),
+        with_origins(given.media),
         sampling,
         given.stop,
         given.ignore_eos,
@@ -51,3 +50,7 @@ def to_request(message: chat_pb2.ChatRequest) -> tuple[Request, int]:
         keeps_stop=given.include_stop_str_in_output,
     )
     return request, footprint(request)
+
+
+def with_origins(media: Iterable[Media]) -> tuple[Media, ...]:
+    return tuple(replace(item, origin=item.origin[:_LONGEST_ORIGIN] or f"media[{i}]") for i, item in enumerate(media))
