@@ -6,10 +6,14 @@ from typing import TYPE_CHECKING
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "LoRARequest",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RepetitionDetectionParams",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
 ]
 
@@ -17,16 +21,22 @@ if TYPE_CHECKING:
     from foveal.offline.adapters import LoRARequest
     from foveal.offline.llm import LLM
     from foveal.offline.outputs import CompletionOutput, RequestOutput
+    from foveal.offline.pooling_outputs import EmbeddingRequestOutput, PoolingRequestOutput, ScoringRequestOutput
+    from foveal.offline.pooling_params import PoolingParams
     from foveal.offline.sampling import RepetitionDetectionParams, SamplingParams
     from foveal.offline.structured import StructuredOutputsParams
 else:
     _MODULES = {
         "LLM": "llm",
         "CompletionOutput": "outputs",
+        "EmbeddingRequestOutput": "pooling_outputs",
         "LoRARequest": "adapters",
+        "PoolingParams": "pooling_params",
+        "PoolingRequestOutput": "pooling_outputs",
         "RepetitionDetectionParams": "sampling",
         "RequestOutput": "outputs",
         "SamplingParams": "sampling",
+        "ScoringRequestOutput": "pooling_outputs",
         "StructuredOutputsParams": "structured",
     }
 

@@ -120,6 +120,6 @@ def test_only_a_window_of_a_long_list_is_in_flight(tiny_vlm, monkeypatch):
         assert len(llm.generate(["Hello"] * 1000, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)) == 1000
         assert 1 < max(counts) <= 32
         counts[:] = [0]
-        monkeypatch.setattr(batch, "_WINDOW_BYTES", 3 * 64 * 64 * 3)
+        monkeypatch.setattr(batch, "WINDOW_BYTES", 3 * 64 * 64 * 3)
         llm.generate([PICTURE] * 12, SamplingParams(max_tokens=4), use_tqdm=False)
         assert 1 < max(counts) <= 3

@@ -21,7 +21,6 @@ _PARSERS = {
     for field in fields(Settings)
     if "serve" in field.metadata.get("users", ()) and field.name not in _SERVER_ONLY
 }
-_ONLY_NONE = ("hf_overrides",)  # vLLM's arguments that would change the model. Only None is accepted.
 
 
 def to_settings(model: str, arguments: dict[str, Any]) -> Settings:
@@ -29,13 +28,13 @@ def to_settings(model: str, arguments: dict[str, Any]) -> Settings:
     # Precomputed embeddings are allowed, because the caller is trusted here, unlike a server's clients.
     given: dict[str, Any] = {"one_process": True, "enable_mm_embeds": True}
     for name, value in arguments.items():
-        if name not in (*_PARSERS, *IGNORED, *_ONLY_NONE):
+        if name not in (*_PARSERS, *IGNORED):
             raise TypeError(f"LLM has no argument {name!r}. It has: {', '.join(sorted([*_PARSERS, 'seed']))}.")
         if value is None:
             continue
         if name in _PARSERS:
             given[name] = _parsed(name, value)
-        elif name in _ONLY_NONE or (IGNORED[name].choices and str(value) not in IGNORED[name].choices):
+        elif IGNORED[name].choices and str(value) not in IGNORED[name].choices:
             raise StartupError(f"{name}={value!r} is not supported. Leave it out.")
     return Settings(model, **given)
 

@@ -15,7 +15,7 @@ from foveal.services.gateway.request import Delta, Request, joined
 from foveal.settings import MIB, Settings
 
 # The limit on media bytes in flight. A request keeps its media until it ends, in case it is preempted.
-_WINDOW_BYTES = 1024 * MIB
+WINDOW_BYTES = 1024 * MIB
 
 
 def run_batch(
@@ -42,14 +42,14 @@ def run_batch(
     with closing(calls):  # After an error or Ctrl-C, the engine is left idle and ready for the next call.
         for index in count():
             # Keep twice as many in flight as can run, so that the next ones are rendered before the engine has room.
-            while calls.any_ended or len(sizes) >= 2 * settings.max_num_seqs or sum(sizes.values()) >= _WINDOW_BYTES:
+            while calls.any_ended or len(sizes) >= 2 * settings.max_num_seqs or sum(sizes.values()) >= WINDOW_BYTES:
                 collect()
             with _noting_index(index):
                 if (request := next(requests, None)) is None:
                     break
             # An item that is only a uuid waits for the earlier prompts, because one of them may bring its content.
-            earlier = [*prepared.values()] if any(m.uuid and not _media_bytes(m) for m in request.media) else []
-            sizes[index] = sum(map(_media_bytes, request.media))
+            earlier = [*prepared.values()] if any(m.uuid and not media_bytes(m) for m in request.media) else []
+            sizes[index] = sum(map(media_bytes, request.media))
             prepared[index] = asyncio.Event()
             calls.start(index, partial(_answer, request, earlier, prepared[index]))
         while sizes:
@@ -87,7 +87,7 @@ async def _answer(
     return RequestOutput(prompt, prompt_ids, outputs, delta.usage.cached_tokens)
 
 
-def _media_bytes(media: Media) -> int:
+def media_bytes(media: Media) -> int:
     arrays = filter(None, (media.raw, media.embeddings, *media.extras.values()))
     return sum(map(len, (media.file or b"", *media.frames, *(array.data for array in arrays))))
 

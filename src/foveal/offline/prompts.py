@@ -80,7 +80,7 @@ def from_conversation(messages: Any, fields: dict[str, Any], converter: MediaCon
     for m, message in enumerate(plain):
         if isinstance(parts := message.get("content"), list | tuple):
             message["content"] = [
-                _json_part(x, f"messages[{m}].content[{p}]", converter, in_memory) for p, x in enumerate(parts)
+                json_part(x, f"messages[{m}].content[{p}]", converter, in_memory) for p, x in enumerate(parts)
             ]
     options = _options(fields["mm_processor_kwargs"])
     for name in ("tools", "chat_template_kwargs"):
@@ -98,7 +98,7 @@ def from_conversation(messages: Any, fields: dict[str, Any], converter: MediaCon
     return Request(chat, media, processor_options=options, tool_choice=None)
 
 
-def _json_part(part: Any, origin: str, converter: MediaConverter, in_memory: dict[str, Media]) -> Any:
+def json_part(part: Any, origin: str, converter: MediaConverter, in_memory: dict[str, Media]) -> Any:
     """Return a content part that JSON can hold. An in-memory image goes into `in_memory`, under its origin."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
