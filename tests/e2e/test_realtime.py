@@ -1,0 +1,327 @@
+"""Live sessions, through the `openai` client and a whole stack."""
+
+import json
+import re
+import signal
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import httpx
+import pytest
+from PIL import Image
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from support.gateway import Gateway
+from support.images import noise, saved
+from support.realtime import frame, live, text
+from support.scraping import Scrape
+from support.waiting import eventually
+
+KEY = "se/same="
+QUESTION = text("What is happening?")
+
+
+@pytest.fixture(scope="module")
+def strict(tiny_stack):
+    limits = "--max-sessions", 2, "--max-session-mb", 1, "--limit-mm-per-prompt", '{"image": 6}'
+    access = "--api-key", KEY, "--allowed-origins", "https://app.example", "--log-level", "debug"
+    with Gateway(tiny_stack, *limits, *access) as gateway:
+        yield gateway
+        assert not re.search(f"{KEY}|se%2Fsame|Traceback", gateway.stderr)
+
+
+@pytest.fixture
+def gateway(strict):
+    yield strict
+    eventually(lambda: Scrape(strict)("foveal_sessions") == Scrape(strict)("foveal_requests_in_progress") == 0)
+
+
+@contextmanager
+def frozen(stack, role):
+    process = stack.children()[role]
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def handshake(server, query="", **options):
+    """The status that a WebSocket's handshake gets."""
+    try:
+        with connect(server.url.replace("http", "ws", 1) + "/realtime" + query, **options) as socket:
+            assert json.loads(socket.recv(30))["type"] == "session.created"
+            assert socket.subprotocol == ("realtime" if "subprotocols" in options else None)
+            return 101
+    except InvalidStatus as refusal:
+        response = refusal.response
+    assert json.loads(response.body)["error"]["message"]
+    return response.status_code
+
+
+def test_answers_are_those_of_chat_on_the_items_held(tiny_stack):
+    with live(tiny_stack, instructions="Be brief.") as session:
+        names = [session.add(frame(seed)) for seed in range(4)]
+        session.add(QUESTION)
+        first = session.check_answer(tiny_stack, "Be brief.")
+        deltas = [event.delta for event in session.events if event.type == "response.output_text.delta"]
+        assert "".join(deltas) == first.output[0].content[0].text
+        assert (first.status, first.status_details.reason) == ("incomplete", "max_output_tokens")
+        session.connection.conversation.item.delete(item_id=names[1])
+        early = session.add(frame(8), previous_item_id=names[0])
+        session.add(frame(9), text("And now?"))
+        session.check_answer(tiny_stack, "Be brief.")
+        assert session.held[:3] == [names[0], early, names[2]]
+        assert session.dropped == {names[1]: "requested"}
+
+
+def test_frames_are_encoded_and_prefilled_before_the_question(tiny_stack):
+    with live(tiny_stack) as session:
+        for seed in range(100, 112):
+            session.add(frame(seed))
+        question = {"type": "message", "role": "user", "content": [QUESTION]}
+        with frozen(tiny_stack, "encoder"):
+            response = session.respond(conversation="none", append_input=True, input=[question], metadata={"a": "b"})
+        assert response.usage.input_tokens > 12 * 16
+        assert response.metadata == {"a": "b"}
+        assert len(session.held) == 12
+        assert response.usage.input_tokens - response.usage.input_token_details.cached_tokens < 32
+        session.add(QUESTION)
+        assert session.check_answer(tiny_stack).output[0].content == response.output[0].content
+
+
+def test_input_replaces_the_items_for_one_response(tiny_stack):
+    with live(tiny_stack) as session:
+        names = [session.add(frame(1)), session.add(frame(2)), session.add(QUESTION)]
+        references = [{"type": "item_reference", "id": name} for name in names[1:]]
+        response = session.respond(conversation="none", input=references)
+        chat = tiny_stack.chat(session.messages(names[1:]), max_tokens=8)
+        assert response.output[0].content[0].text == chat.choices[0].message.content
+        assert session.held == names
+
+
+def test_a_full_session_drops_its_oldest_items_in_groups(tiny_stack):
+    truncation = {"type": "retention_ratio", "retention_ratio": 0.5, "token_limits": {"post_instructions": 200}}
+    with live(tiny_stack, instructions="Watch.", truncation=truncation) as session:
+        rule = session.add(text("Never guess."), role="system")
+        sizes = []
+        names = []
+        for seed in range(24):
+            names.append(session.add(frame(seed)))
+            sizes.append(len(session.held))
+        assert session.held == [rule, *names[-len(session.held) + 1 :]]
+        assert set(session.dropped.values()) == {"truncated"}
+        falls = [before - after for before, after in pairwise(sizes) if after <= before]
+        assert 2 <= len(falls) <= 4
+        assert min(falls) >= 3
+        session.update(instructions="")
+        session.add(QUESTION)
+        assert session.check_answer(tiny_stack).usage.input_tokens < 220
+
+
+def test_a_session_outlasts_the_context(tiny_stack):
+    with live(tiny_stack) as session:
+        names = [session.send(text(" word" * 1000)) for _ in range(9)]
+        session.add(QUESTION)
+        assert [*session.dropped] == names[:5]
+        session.send(text(" word" * 7500))
+        assert "does not fit" in session.until("error").error.message
+        assert len(session.held) == 5
+
+
+def test_images_and_bytes_stay_within_their_limits(gateway, tiny_stack):
+    with live(gateway, KEY) as session:
+        for seed in range(14):
+            session.add(frame(seed))
+            assert len(session.held) <= 6
+        session.check_answer(tiny_stack)
+        for seed in range(7):
+            session.add(frame(image=noise(300, 300, seed)))  # Four of these pass 1 MiB.
+        assert len(session.held) <= 3
+        assert Scrape(gateway)("foveal_session_items_dropped_total", reason="truncated") == len(session.dropped)
+
+
+def test_without_truncation_a_full_session_refuses_items(gateway):
+    with live(gateway, KEY, truncation="disabled") as session:
+        names = [session.add(frame(seed)) for seed in range(6)]
+        session.send(frame(6), event_id="seventh")
+        error = session.until("error").error
+        assert "--limit-mm-per-prompt" in error.message
+        assert error.event_id == "seventh"
+        assert session.held == names
+        session.connection.conversation.item.delete(item_id=names[0])
+        session.add(frame(6))
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_waiting_frames_give_way_to_the_newest(tiny_stack, skips):
+    with live(tiny_stack, skip_frames=skips) as session:
+        with frozen(tiny_stack, "llm"):
+            names = [session.send(frame(seed)) for seed in range(5)]
+            question = session.send(QUESTION)
+            late = session.send(frame(5))
+            session.connection.response.cancel()  # Its error shows that the server has read all the above.
+            assert session.until("error").error.code == "response_cancel_not_active"
+        session.check_answer(tiny_stack)
+        assert session.dropped == (dict.fromkeys(names[1:4], "skipped") if skips else {})
+        assert session.held[-4:-1] == [names[4], question, late]
+
+
+def test_frames_that_barely_changed_are_skipped_on_request(tiny_stack):
+    scene = Image.new("RGB", (256, 256), (100, 100, 100))
+    moved = scene.copy()
+    moved.paste((255, 255, 255), (40, 40, 52, 52))
+    with live(tiny_stack, min_change=0.05) as session:
+        first = session.add(frame(image=scene))
+        same = session.send(frame(image=scene.point(lambda level: level + 3)))
+        session.until("conversation.item.deleted")
+        assert [first, session.add(frame(image=moved))] == session.held
+        assert session.dropped == {same: "unchanged"}
+
+
+def test_a_response_can_be_cancelled_while_it_streams_or_waits(tiny_stack):
+    with live(tiny_stack) as session:
+        session.add(frame(), QUESTION)
+        session.connection.response.create(response={"max_output_tokens": "inf"})
+        session.until("response.output_text.delta")
+        session.connection.response.create()
+        assert session.until("error").error.code == "conversation_already_has_active_response"
+        session.add(frame(1))  # Frames do not wait for the answer.
+        session.connection.response.cancel()
+        response = session.until("response.done").response
+        assert (response.status, response.output[0].status) == ("cancelled", "incomplete")
+        eventually(lambda: tiny_stack.counters("llm")["sequences_running"] == 0)
+        with frozen(tiny_stack, "llm"):
+            session.send(frame(2))
+            session.connection.response.create()
+            session.connection.response.cancel()
+            response = session.until("response.done").response
+            assert (response.status, response.output) == ("cancelled", [])
+        session.check_answer(tiny_stack)
+
+
+def item(*parts, **fields):
+    return {"type": "conversation.item.create", "item": {"type": "message", "role": "user", "content": parts} | fields}
+
+
+REFUSED = [
+    ({"type": "input_audio_buffer.append", "audio": "AAAA"}, "input_audio_buffer.append is for audio"),
+    ({"type": "conversation.item.truncate"}, "conversation.item.truncate is for audio"),
+    (item({"type": "input_audio", "audio": "AAAA"}), "input_audio is not supported"),
+    ({"type": "session.update", "session": {"output_modalities": ["audio"]}}, "output_modalities"),
+    ({"type": "session.update", "session": {"audio": {"output": {"voice": "marin"}}}}, "audio is not supported"),
+    ({"type": "session.update", "session": {"tools": [{"type": "function"}]}}, "session.tools"),
+    ({"type": "session.update", "session": {"temperature": -1}}, "temperature must be"),
+    ({"type": "session.update", "session": {"model": "other"}}, "does not exist"),
+    ({"type": "session.update", "session": {"instructions": " word" * 7500}}, "leave no room"),
+    ({"type": "session.begin"}, "is not known"),
+    ({"type": "conversation.item.delete", "item_id": "absent"}, "no item absent"),
+    (item({"type": "input_image", "image_url": "cat.png"}), "fetches nothing"),
+    (item(frame(image=b"not a picture")), "The image at"),
+    (item(frame(), role="assistant"), "only a user's item"),
+    (item(QUESTION, id="i0"), "already has"),
+    (item(), "item.content"),
+]
+
+
+def test_bad_events_are_refused_by_name_and_harm_nothing(tiny_stack):
+    with live(tiny_stack) as session:
+        kept = session.add(frame(), QUESTION)
+        for event, words in REFUSED:
+            session.connection.send(event | {"event_id": words})
+            error = session.until("error").error
+            assert words in error.message
+            assert error.event_id == words
+        for garbage in ("{", "[]", b"\xff", ""):
+            session.connection.send_raw(garbage)
+            assert session.until("error").error.type == "invalid_request_error"
+        cut = session.send(frame(image=saved(noise(64, 64))[:2000]))  # Only the encoder finds this out.
+        assert session.until("error").error.code == "invalid_media"
+        session.connection.conversation.item.retrieve(item_id=kept)
+        assert session.until("conversation.item.retrieved").item.id == kept
+        assert session.held == [kept]
+        assert session.dropped == {cut: "failed"}
+        session.check_answer(tiny_stack)
+
+
+def test_a_handshake_needs_a_key_an_allowed_origin_and_a_served_model(gateway):
+    def status(query="", **options):
+        eventually(lambda: Scrape(gateway)("foveal_sessions") == 0)
+        return handshake(gateway, query, **options)
+
+    key = {"additional_headers": {"authorization": f"Bearer {KEY}"}}
+    assert status() == status(subprotocols=["realtime", "openai-insecure-api-key.wrong"]) == 401
+    assert status(**key) == status(subprotocols=["realtime", "openai-insecure-api-key.se%2Fsame%3D"]) == 101
+    assert status(origin=gateway.root, **key) == status(origin="https://app.example", **key) == 101
+    assert status(origin="https://other.example", **key) == status(origin="null", **key) == 403
+    assert status("?model=other", **key) == 404
+    with live(gateway, KEY), live(gateway, KEY):
+        assert handshake(gateway, **key) == 429
+        assert httpx.post(gateway.root + "/tokenize", json={"prompt": "a"}, headers={"x-api-key": KEY}).is_success
+
+
+def test_other_routes_ignore_an_upgrade(tiny_stack):
+    headers = {"connection": "upgrade", "upgrade": "websocket"}
+    assert httpx.get(tiny_stack.url + "/models", headers=headers).json()["object"] == "list"
+
+
+def test_waiting_events_and_messages_are_bounded(gateway, tiny_stack):
+    with live(gateway, KEY, skip_frames=False) as session:
+        with frozen(tiny_stack, "llm"):
+            for seed in range(3):
+                session.send(frame(image=noise(300, 300, seed)), event_id=str(seed))
+            error = session.until("error").error
+            assert (error.code, error.event_id) == ("server_overloaded", "2")
+        session.add(QUESTION)
+        with pytest.raises(ConnectionClosed) as closed:
+            session.add(text("a" * 2**20))
+        assert closed.value.rcvd is None or closed.value.rcvd.code == 1009  # A reset may overtake the close frame.
+
+
+def test_a_client_that_leaves_stops_its_answer(tiny_stack):
+    before = Scrape(tiny_stack)("foveal_requests_total", route="/v1/realtime:response", status="499")
+    with live(tiny_stack, max_output_tokens="inf") as session:
+        session.add(frame(), QUESTION)
+        session.connection.response.create()
+        session.until("response.output_text.delta")
+    eventually(lambda: tiny_stack.counters("llm")["sequences_running"] == Scrape(tiny_stack)("foveal_sessions") == 0)
+    assert Scrape(tiny_stack)("foveal_requests_total", route="/v1/realtime:response", status="499") == before + 1
+
+
+def test_idle_and_deaf_clients_are_dropped_and_a_draining_gateway_finishes_its_response(tiny_stack):
+    with Gateway(tiny_stack, "--request-timeout", 4, "--client-timeout", 1) as gateway:
+        with live(gateway) as session:  # It outlasts the deadline for an HTTP request's headers.
+            assert session.until("error").error.code == "session_expired"
+        with live(gateway) as deaf:
+            name = deaf.add(text(" extraordinarily" * 5000))
+            for _ in range(400):  # The replies are more than the sockets' buffers hold.
+                deaf.connection.conversation.item.retrieve(item_id=name)
+            eventually(lambda: Scrape(gateway)("foveal_sessions") == 0)
+            with pytest.raises(ConnectionClosed):
+                deaf.until("error")
+        with live(gateway) as idle, live(gateway) as busy:
+            busy.add(QUESTION)
+            with frozen(tiny_stack, "llm"):
+                busy.connection.response.create()
+                busy.until("response.content_part.added")
+                gateway.process.send_signal(signal.SIGTERM)
+                with pytest.raises(ConnectionClosed, match="1012"):
+                    idle.until("response.done")
+            assert busy.until("response.done").response.usage.output_tokens == 8
+            with pytest.raises(ConnectionClosed, match="1012"):
+                busy.until("response.done")
+        assert gateway.process.wait(30) == 0
+        assert "Traceback" not in gateway.stderr
+
+
+def test_the_documented_example_runs(tiny_stack, tmp_path, monkeypatch, capsys):
+    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/realtime.md").read_text(), re.S)[1]
+    (tmp_path / "frames").mkdir()
+    for seed in range(3):
+        noise(64, 64, seed).save(tmp_path / f"frames/{seed}.jpg")
+    monkeypatch.chdir(tmp_path)
+    code = code.replace("response.create()", "response.create(response={'max_output_tokens': 4})")
+    exec(code.replace("http://localhost:8000/v1", tiny_stack.url), {})
+    assert capsys.readouterr().out
