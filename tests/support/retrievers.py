@@ -38,6 +38,10 @@ _NO_THOUGHT = "<think>\n\n</think>\n\n"
 _QWEN_PAGE = f"<|im_start|>user\n{_IMAGE}Describe the image.<|im_end|>{_END}"
 _SMOL_PAGE = "<|im_start|>User: Describe the image.<image><end_of_utterance>"
 _SMOL_FILL = "<end_of_utterance>" * 10 + "\n"
+_PACKAGES = {
+    "LogitScore": "cross_encoder.modules.logit_score",
+    "MultiVectorMask": "multi_vector_encoder.modules.multi_vector_mask",
+}
 _PROJECTIONS = "down_proj|gate_proj|up_proj|k_proj|q_proj|v_proj|o_proj"
 
 _SHOW = (
@@ -165,10 +169,8 @@ def _rewrite_tensors(folder, rename=lambda name: name, added=None, has_head=Fals
 def _modules(*folders):
     """modules.json, for modules in folders such as 1_Pooling."""
     kinds = {"": "Transformer"} | {path: path.partition("_")[2] for path in folders}
-    return [
-        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (path, kind) in enumerate(kinds.items())
-    ]
+    types = {path: f"sentence_transformers.{_PACKAGES.get(kind, 'models')}.{kind}" for path, kind in kinds.items()}
+    return [{"idx": i, "name": str(i), "path": path, "type": types[path]} for i, path in enumerate(types)]
 
 
 def _append_end_token(folder):
