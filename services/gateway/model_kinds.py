@@ -34,7 +34,7 @@ _KINDS: dict[Kind | None, tuple[str, tuple[Task, ...], str, str]] = {
         "late_interaction",
         ("pool", "score"),
         "a late-interaction model, with a vector for each token",
-        "/pooling for those vectors, and /v1/rerank or /score for MaxSim",
+        "/pooling for those vectors, and /v1/rerank or /score for MaxSim (in Python, encode or score)",
     ),
 }
 

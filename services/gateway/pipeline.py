@@ -79,6 +79,7 @@ class Prepared:
     seconds: float = 0.0  # The time that media intake and rendering took.
     # The tools that the model may call and their parameters' types, if parsing its call format needs them.
     tool_types: dict[str, ParameterTypes] | None = None
+    origin: str = ""  # Where the client gave an input to embed or score, for errors to name.
 
     def items(self, tiles: tuple[TileSources, ...] = ()) -> tuple[ItemDetails, ...]:
         """The details of each media item in the prompt. `tiles` says where the LLM got their embeddings."""

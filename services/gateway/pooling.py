@@ -1,7 +1,8 @@
 """The gateway's core for search: it embeds inputs and scores pairs, whatever their wire format."""
 
 import time
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -188,13 +189,9 @@ class Pooler:
             render = replace(
                 render, retrieval=None, text=given.prompt, add_special_tokens=special, max_model_len=self._limit + 1
             )
-        try:
+        with _naming(given.origin):
             await self._check_length(given, retrieval)
             rendered = await self._pipeline.render_with_expansions(self._scope, render)
-        except InvalidRequest as error:
-            if given.origin and error.param in (None, "input", "query", "documents", "messages"):
-                error.param = given.origin
-            raise
         self._hold(_TOKEN_BYTES * len(rendered.prompt.token_ids))
         generate = GenerateRequest(
             rendered.prompt,
@@ -205,7 +202,7 @@ class Pooler:
             group=request.group,
             pooling=request.params,
         )
-        return Prepared(generate, rendered, time.monotonic() - began)
+        return Prepared(generate, rendered, time.monotonic() - began, origin=given.origin)
 
     async def _check_length(self, given: Input, retrieval: Retrieval) -> None:
         """Refuse what the renderer is sure to refuse, before it is converted, sent and converted again."""
@@ -229,7 +226,8 @@ class Pooler:
 
         async def run(index: int) -> T:
             await take_turn(self._request.client, self._request.group)
-            response = await self._pipeline.pool(prepared[index])
+            with _naming(prepared[index].origin):
+                response = await self._pipeline.pool(prepared[index])
             assert response.pooled
             token_ids = prepared[index].generate.prompt.token_ids
             self._prompt_tokens += len(token_ids)
@@ -279,6 +277,17 @@ class Pooler:
 
     def _results(self, items: list[T]) -> Results[T]:
         return Results(items, self._prompt_tokens, self._cached_tokens)
+
+
+@contextmanager
+def _naming(origin: str) -> Iterator[None]:
+    """Make an error about a whole prompt name the input that it was made from."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if origin and error.param in (None, "prompt", "input", "query", "documents", "messages"):
+            error.param = origin
+        raise
 
 
 def _check_finite(values: np.ndarray) -> None:

@@ -6,11 +6,14 @@ from contextlib import suppress
 from statistics import fmean
 
 import hypothesis
+import pytest
 import requests
 import schemathesis
 from schemathesis import GenerationMode
 
 from support.images import image_part, noise
+from support.retrievers import tiny_retriever
+from support.stack import Stack
 
 EXAMPLES, SEED = int(os.environ.get("FUZZ_EXAMPLES", 4)), int(os.environ.get("FUZZ_SEED", 0))
 IMAGE = image_part(noise(8, 8))["image_url"]["url"]
@@ -26,6 +29,17 @@ PLAIN = {
     "/v1/messages/count_tokens": {"messages": HELLO},
     "/tokenize": {"messages": CHAT},
     "/detokenize": {"tokens": [1]},
+}
+RERANK = {"query": "Hello", "documents": [{"image": IMAGE}]}
+SCORE = {"queries": "Hello", "documents": [{"image": IMAGE}]}
+SEARCH = {
+    "/v1/embeddings": {"input": [CHAT, "Hello"]},
+    "/pooling": {"input": CHAT},
+    "/v1/rerank": RERANK,
+    "/v2/rerank": RERANK,
+    "/rerank": RERANK,
+    "/score": SCORE,
+    "/v1/score": SCORE,
 }
 LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -54,7 +68,7 @@ def with_images(value, key=None):
             return {name: with_images(item, name) for name, item in value.items()}
         case list():
             return [with_images(item, key) for item in value]
-    return IMAGE if isinstance(value, str) and key in ("url", "image_url", "video_url", "video") else value
+    return IMAGE if isinstance(value, str) and key in ("url", "image", "image_url", "video_url", "video") else value
 
 
 def blamed(body, response):
@@ -82,7 +96,7 @@ def is_answered_once_mended(body, operation, session):
     body = with_images(body)
     body.pop("model", None)  # Its refusal names no field.
     while body:
-        whole = brief(PLAIN[operation.path] | body)
+        whole = brief((PLAIN | SEARCH)[operation.path] | body)
         response = checked(session.post(operation.base_url.rstrip("/") + operation.path, json=whole))
         if response.ok:
             return True
@@ -111,7 +125,10 @@ def exercise(operation, mode, session):
 def test_no_request_to_any_route_is_a_fault_of_the_server(tiny_stack):
     document = schemathesis.openapi.from_url(tiny_stack.root + "/openapi.json")
     operations = [result.ok() for result in document.get_all_operations()]
-    assert {operation.path for operation in operations} == {*PLAIN, "/v1/models", "/v1/models/{name}", "/health"}
+    others = {"/v1/models", "/v1/models/{name}", "/health"}
+    assert {operation.path for operation in operations} == {*PLAIN, *SEARCH, *others}
+    # A chat model reads a search route's body and then refuses it, so a route of each family is enough.
+    operations = [each for each in operations if each.path not in ("/v2/rerank", "/rerank", "/v1/score", "/pooling")]
     before, shares = tiny_stack.counters("llm")["generated_tokens"], {}
     with requests.Session() as session:
         session.auth, session.trust_env = without_links, False
@@ -122,3 +139,22 @@ def test_no_request_to_any_route_is_a_fault_of_the_server(tiny_stack):
     assert all(shares.values()), shares
     assert fmean(shares.values()) > 0.5, shares
     assert tiny_stack.counters("llm")["generated_tokens"] - before >= 4 * EXAMPLES
+
+
+@pytest.mark.exhaustive
+def test_no_request_to_an_embedding_model_is_a_fault_of_the_server(tmp_path):
+    with Stack(tiny_retriever("qwen3-vl-embedding", tmp_path).folder) as stack, requests.Session() as session:
+        session.auth, session.trust_env = without_links, False
+        document = schemathesis.openapi.from_url(stack.root + "/openapi.json")
+        for path in SEARCH:
+            answered = [each for mode in GenerationMode for each in exercise(document[path]["POST"], mode, session)]
+            assert any(answered), path
+        assert "Traceback" not in stack.stderr
+
+
+def test_a_chat_model_says_which_routes_it_serves_in_place_of_search(tiny_stack):
+    assert tiny_stack.client.models.list().data[0].kind == "chat"
+    for path, body in SEARCH.items():
+        response = requests.post(tiny_stack.root + path, json=body, timeout=60)
+        assert response.status_code == 400
+        assert "Use /v1/chat/completions" in response.json()["error"]["message"]
