@@ -229,7 +229,7 @@ def test_a_bad_call_is_explained_and_the_llm_stays_usable(embedder, call, messag
 def test_a_call_that_does_not_suit_the_model_names_one_that_does(reranker, late):
     with pytest.raises(InvalidRequest, match=r"reranker.*score"):
         reranker.encode("Hi")
-    with pytest.raises(InvalidRequest, match=r"late-interaction.*MaxSim"):
+    with pytest.raises(InvalidRequest, match=r"late-interaction.*encode"):
         late.embed("Hi")
 
 
