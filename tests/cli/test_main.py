@@ -15,6 +15,7 @@ import torch
 
 from foveal.checkpoint import Checkpoint
 from foveal.cli.flags import add_batch_flags, add_chat_flags
+from foveal.cli.watch.flags import add_watch_flags
 from foveal.errors import StartupError
 from foveal.resources import budget
 from foveal.services.llm.engine import Engine
@@ -39,7 +40,7 @@ print({name.partition(".")[0] for name in sys.modules.keys() - before} - (sys.st
     assert (done.stdout.count("usage: foveal"), last, done.stderr) == (4, "{'foveal'}", "")
 
 
-@pytest.mark.parametrize("add", [add_chat_flags, add_batch_flags])
+@pytest.mark.parametrize("add", [add_chat_flags, add_batch_flags, add_watch_flags])
 def test_the_manual_lists_every_flag(add):
     add(parser := argparse.ArgumentParser())
     manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()

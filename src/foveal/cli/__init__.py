@@ -14,6 +14,7 @@ from foveal.cli.convert.flags import add_convert_flags
 from foveal.cli.errors import CommandError
 from foveal.cli.flags import add_batch_flags, add_chat_flags
 from foveal.cli.terminal import escape_controls
+from foveal.cli.watch.flags import add_watch_flags
 from foveal.errors import StartupError
 from foveal.settings import Settings, vllm_flags
 from foveal.settings.declarations import LIFELINE, add_flags
@@ -33,6 +34,7 @@ _CLIENTS = {
     "chat": ("ask a running server, once or in a conversation", add_chat_flags),
     "convert": ("turn PDFs, TIFFs and pictures into Markdown, HTML or JSON", add_convert_flags),
     "batch": ("answer a file of requests, or a folder of images and PDFs", add_batch_flags),
+    "watch": ("ask a running server about a camera, a stream or a video, as it plays", add_watch_flags),
 }
 
 
@@ -60,6 +62,8 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     flags, unknown = parser.parse_known_args(vllm_flags.respell(arguments) if is_service else arguments)
     if unknown:  # argparse would quote an unknown flag's value too, which may be a key or a password.
         names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        if flags.command == "watch" and not names:  # The extra word may be a URL with a password.
+            parser.error("watch takes one SOURCE and one QUESTION. Put each in quotes")
         parser.error(f"unrecognized arguments: {' '.join(names or unknown)}")
     if is_service and flags.model is None:
         # In `--served-model-name NAME MODEL`, argparse takes MODEL for a second name.
@@ -97,7 +101,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _run_client(flags: argparse.Namespace) -> None:
-    module = "convert.command" if flags.command == "convert" else flags.command
+    module = f"{flags.command}.command" if flags.command in ("convert", "watch") else flags.command
     try:
         import_module(f"foveal.cli.{module}").run(flags)
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.

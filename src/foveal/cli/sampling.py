@@ -8,7 +8,7 @@ from foveal.records import MAX_PREDICTION_CHARACTERS
 Json = dict[str, Any]
 
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions")
-_GENERATING_ROUTES = (*_OPENAI_ROUTES, "/v1/responses", "/v1/messages")
+_GENERATING_ROUTES = (*_OPENAI_ROUTES, "/v1/responses", "/v1/messages", "/v1/realtime")
 # Fields that only have an effect when sampling, each with the values at which it has none. `seed` is not among them,
 # because it asks for an answer that repeats, and a greedy one does.
 _NEUTRAL_VALUES = {"top_p": (1,), "top_k": (-1, 0), "min_p": (0,), "n": (1,)}
