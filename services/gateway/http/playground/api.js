@@ -32,6 +32,14 @@ export async function streamChat(request, { signal, onUpload, onChunk }) {
   if (!done) throw new Error(CONNECTION_LOST);
 }
 
+/** A WebSocket for a live session. A browser cannot set its headers, so the key goes in a subprotocol. */
+export function openSocket(model) {
+  const url = new URL(`v1/realtime?${new URLSearchParams({ model })}`, document.baseURI);
+  url.protocol = url.protocol.replace("http", "ws");
+  const escaped = encodeURIComponent(key).replaceAll("(", "%28").replaceAll(")", "%29");
+  return new WebSocket(url, ["realtime", ...(key ? [`openai-insecure-api-key.${escaped}`] : [])]);
+}
+
 const apiError = ({ message, param, code }) => Object.assign(new Error(message), { param, code });
 
 /** The text of a successful response. On a 401 it asks the user for a key and tries again. */

@@ -3,6 +3,7 @@
 import { streamChat } from "./api.js";
 import { byId } from "./dom.js";
 import * as draft from "./draft.js";
+import * as live from "./live.js";
 import { release, toPart } from "./media.js";
 import * as models from "./models.js";
 import { check, naming } from "./refusals.js";
@@ -65,7 +66,6 @@ function withQuestion({ messages, items }, question) {
 
 /** Stream the answer into `turn`, and resolve to how it ended. */
 async function answer({ messages, items }, question, turn, signal) {
-  const number = (id) => (byId(id).value ? byId(id).valueAsNumber : undefined);
   const ending = {};
   // The server holds its response until the first token, so the page cannot tell encoding from prefilling.
   const waiting = question.items.length ? "Encoding and prefilling" : "Prefilling";
@@ -82,12 +82,8 @@ async function answer({ messages, items }, question, turn, signal) {
     const unsupported = [...items.values()].filter(models.refusal);
     if (unsupported.length) return { error: { unsupported } };
     ending.model = models.name();
-    const request = {
-      model: ending.model,
-      messages,
-      max_completion_tokens: number("max-tokens"),
-      temperature: number("temperature") ?? models.defaultTemperature(),
-    };
+    const { maxTokens, temperature } = models.sampling();
+    const request = { model: ending.model, messages, max_completion_tokens: maxTokens, temperature };
     onUpload(0);
     await streamChat(request, { signal, onUpload, onChunk });
     return ending;
@@ -144,7 +140,8 @@ byId("stop").onclick = ignoringSecondClick(() => running?.abort());
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  send();
+  if (live.isOn()) live.ask(draft.takeText());
+  else send();
 };
 
 byId("text").onkeydown = (event) => {
@@ -154,11 +151,14 @@ byId("text").onkeydown = (event) => {
 };
 
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) running?.abort();
+  if (event.key !== "Escape" || event.isComposing) return;
+  running?.abort();
+  live.dropQuestion();
 });
 
 byId("new").onclick = () => {
   running?.abort();
+  live.dropQuestion();
   chat.items.forEach(release);
   chat = { messages: [], items: new Map() };
   byId("log").replaceChildren();

@@ -41,6 +41,14 @@ export function take() {
   return draft;
 }
 
+/** The text alone, for a live question. Any files stay attached. */
+export function takeText() {
+  const taken = text.value.trim();
+  text.value = "";
+  showError("");
+  return taken;
+}
+
 /** Put a message back, before whatever has been written since. */
 export function restore(draft) {
   text.value = [draft.text, text.value].filter(Boolean).join("\n");

@@ -16,7 +16,15 @@ const card = () => cards.find(({ id }) => id === name());
 const takes = (modality) => card()?.modalities?.includes(MODALITIES[modality].needs ?? modality) ?? true;
 
 /** Greedy, unless the model's generation_config.json turns sampling on. Then the server applies that file. */
-export const defaultTemperature = () => (card()?.do_sample ? undefined : 0);
+const defaultTemperature = () => (card()?.do_sample ? undefined : 0);
+
+const number = (id) => (byId(id).value ? byId(id).valueAsNumber : undefined);
+
+/** The settings under the message. One that is undefined is left to the server. */
+export const sampling = () => ({
+  maxTokens: number("max-tokens"),
+  temperature: number("temperature") ?? defaultTemperature(),
+});
 
 /** An error message that names the item if the selected model does not take its modality, and otherwise "". */
 export function refusal(item) {
@@ -46,6 +54,9 @@ function adaptPage() {
   byId("invitation").textContent = offered.length ? `Drop, paste or attach ${nouns}` : "This model takes text only";
   byId("files").accept = offered.flatMap(patterns).join(",");
   byId("attach").hidden = !offered.length;
+  byId("camera").hidden = !takes("image");
+  // A phone cannot share its screen. Where the page is not secure, the button stays, and says what to do.
+  byId("screen").hidden = !takes("image") || (isSecureContext && !navigator.mediaDevices?.getDisplayMedia);
   byId("tiles-hint").hidden = !offered.length;
   byId("corner-hint").hidden = !takes("image");
   byId("detail").parentElement.hidden = !takes("image") && !takes("video");

@@ -13,7 +13,9 @@ def tab():
     need(chromium := shutil.which("chromium"), "chromium")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+        fake_camera = ["--use-fake-device-for-media-stream=fps=5", "--use-fake-ui-for-media-stream"]
+        arguments = ["--disable-gpu", "--disable-quic", *fake_camera]
+        browser = playwright.chromium.launch(executable_path=chromium, args=arguments)
         yield browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
 
 
