@@ -45,5 +45,5 @@ def kind_name(pooling: Pooling | None) -> str:
 
 def check_task(pooling: Pooling | None, task: Task) -> None:
     _, tasks, what, remedy = _KINDS[pooling.kind if pooling else None]
-    if task not in tasks:
+    if task not in tasks and not (task == "generate" and pooling and pooling.generates):
         raise InvalidRequest(f"This is {what}, so it {_ASKED[task]}. Use {remedy}.", "model")

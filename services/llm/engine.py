@@ -85,6 +85,7 @@ class Engine:
             on_failure.pop_all()
         self.head = SamplingHead(self.decoder)
         self.pooling_head = PoolingHead(self.decoder.pooler) if self.decoder.pooler else None
+        self._generates = not self.decoder.pooler or self.decoder.pooler.pooling.generates
         self.adapters = list(settings.lora_modules)
         self.scheduler = Scheduler(with_fair_shares(limits, on_cpu, self.decoder.config.hidden), fetch)
         self.progress = Progress()
@@ -123,7 +124,9 @@ class Engine:
         self._pace()
         self.steps += 1
         if self.pooling_head:
-            return self._pool(self.pooling_head, batch, hidden, plans_ahead=self.kernels.queued)
+            if all(chunk.sequence.request.pooling for chunk in batch):
+                return self._pool(self.pooling_head, batch, hidden, plans_ahead=self.kernels.queued)
+            return self._sample_and_pool(self.pooling_head, batch)
         # `kernels.queued` means that kernels run asynchronously, as on CUDA. The step after a draft depends on how
         # much of it is accepted, so it cannot be planned ahead.
         if self.kernels.queued and not any(chunk.draft for chunk in batch.chunks):
@@ -207,6 +210,12 @@ class Engine:
             self.scheduler.distrust()
         return [self._pooled(sequence, result) for sequence, result in results.items()]
 
+    def _sample_and_pool(self, head: PoolingHead, batch: ScheduledBatch) -> list[Output]:
+        """A reranker may also generate. Those sequences then have a pass of their own."""
+        outputs = self._run(batch.only(lambda sequence: not sequence.request.pooling))
+        pooled = batch.only(lambda sequence: bool(sequence.request.pooling))
+        return outputs + self._pool(head, pooled) if pooled else outputs
+
     def _pooled(self, sequence: Sequence, result: Array | None) -> Output:
         if result is None:
             return self._fail(sequence, ArithmeticError("The pooled vectors are not finite"))
@@ -289,7 +298,7 @@ class Engine:
         spans = request.prompt.spans
         if not token_ids:
             raise InvalidRequest("The prompt is empty.", param="prompt")
-        if self.pooling_head or request.pooling:
+        if request.pooling or not self._generates:
             request = self._for_pooling(request)
             most = 0
         else:

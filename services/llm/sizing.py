@@ -225,11 +225,17 @@ def _draft_streams(decoder: Decoder, settings: Settings) -> int:
 
 def _step_bytes(decoder: Decoder, tokens: int, settings: Settings) -> int:
     """An upper bound on the tensors of the largest step: its pass, and its logits and their softmax or its vectors."""
+    if not decoder.pooler:
+        return _sampling_step_bytes(decoder, tokens, settings)
+    # Every row may be pooled. The norm, each projection and the activation make float32 copies.
+    pooling = decoder.pooler.pooling
+    widest = max([decoder.config.hidden, *(projection.outputs for projection in pooling.projections)])
+    pooled = _pass_bytes(decoder, tokens) + tokens * 4 * (2 * decoder.config.hidden + 3 * widest)
+    return max(pooled, _sampling_step_bytes(decoder, tokens, settings) if pooling.generates else 0)
+
+
+def _sampling_step_bytes(decoder: Decoder, tokens: int, settings: Settings) -> int:
     width = decoder.kernels.dtype.itemsize
-    if decoder.pooler:  # Every row may be pooled. The norm, each projection and the activation make float32 copies.
-        pooling = decoder.pooler.pooling
-        widest = max([decoder.config.hidden, *(projection.outputs for projection in pooling.projections)])
-        return _pass_bytes(decoder, tokens) + tokens * 4 * (2 * decoder.config.hidden + 3 * widest)
     rows = min(tokens, _sampled_rows(decoder, settings))
     if decoder.kernels.queued:  # Of the pass's tensors, only the hidden states are still alive during sampling.
         hidden = tokens * (decoder.config.streams + 1) * decoder.config.hidden * width

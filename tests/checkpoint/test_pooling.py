@@ -111,7 +111,7 @@ def test_each_layout_loads_with_no_flag_or_warning_and_matches_transformers(mode
 
 @pytest.mark.parametrize("name", ["qwen3-embedding", "qwen3-vl-reranker"])
 def test_no_lm_head_is_kept(models, name):
-    assert not hasattr(loaded(found(models[name].folder)), "head")
+    assert not hasattr(loaded(found(models[name].folder, "--runner pooling")), "head")
 
 
 def test_a_chat_model_is_untouched_unless_a_flag_asks(models, tmp_path):

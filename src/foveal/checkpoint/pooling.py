@@ -74,6 +74,8 @@ class Pooling:
     sizes: Sequence[int] = ()  # The values that `dimensions` may take. Empty if vectors cannot be shortened.
     dimensions: int | None = None  # The default for a request that gives none.
     activation: bool = True  # By default, whether a vector gets unit length, or a score a sigmoid.
+    # Whether it keeps its LM head and also generates, since clients score with such a model through its logprobs too.
+    generates: bool = False
 
     prompts: dict[str, str] = field(default_factory=dict, hash=False)  # By name, such as "query" and "document".
     default_prompt: str | None = None  # The name of the one to use when a request names none.
@@ -110,6 +112,7 @@ class Pooling:
         )
         if kind is Kind.SCORE:
             pooling = pooling._with_score(modules, config)
+            pooling = replace(pooling, generates=bool(pooling.score_tokens) and flags == PoolingFlags())
         else:
             pooling = pooling._with_vectors(checkpoint, modules, config)
         if (dimensions := options.get("dimensions")) and dimensions not in pooling.sizes:

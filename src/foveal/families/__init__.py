@@ -101,13 +101,13 @@ class Family:
         if name := self._built_in_name:
             checkpoint_checks.check_decoder_config(self.checkpoint, name)
         pooling = self.checkpoint.pooling
-        weights = replace(weights, bits=int4_bits(self.checkpoint.text_config), makes_logits=not pooling)
+        generates = not pooling or pooling.generates
+        weights = replace(weights, bits=int4_bits(self.checkpoint.text_config), makes_logits=generates)
         decoder: Decoder = import_module(f"{self.package}.model").load_decoder(self.checkpoint, weights)
         if weights.shard.share.index == 0:  # The other shards read neither the embeddings nor the head.
             if pooling:
-                from foveal.layers.pooler import Pooler  # It imports torch.
-
-                decoder.pooler = Pooler(self.checkpoint, pooling, decoder, weights)
+                pooler = import_module("foveal.layers.pooler").Pooler  # It imports torch.
+                decoder.pooler = pooler(self.checkpoint, pooling, decoder, weights)
             else:
                 checkpoint_checks.warn_of_missing_head(self.checkpoint, decoder)
             if name:

@@ -70,7 +70,7 @@ def _load(checkpoint: Checkpoint, projection: Projection, inputs: int, root: Wei
 
 
 def _score_row(checkpoint: Checkpoint, pooling: Pooling, decoder: Decoder, weights: Weights) -> Tensor:
-    """A difference of two logits is one product with the difference of their rows, so no LM head is kept."""
+    """A difference of two logits is one product with the difference of their rows, so it needs no LM head."""
     if decoder.config.logit_softcap:
         raise StartupError("The model caps its logits, so it cannot score by them. Serve it with --runner generate.")
     if decoder.missing_head and checkpoint.has_untied_head:

@@ -1,16 +1,28 @@
 """The engine's vectors and scores for each published kind of retriever, against transformers."""
 
+from dataclasses import replace
+
 import pytest
 
 from foveal.checkpoint import Checkpoint
-from foveal.checkpoint.pooling import Kind
+from foveal.checkpoint.pooling import Kind, PoolingFlags
 from foveal.families import Family
-from foveal.records import EncodeRequest, GenerateRequest, Part, PoolingParams, RenderRequest, Retrieval, item_id
+from foveal.records import (
+    EncodeRequest,
+    GenerateRequest,
+    Part,
+    PoolingParams,
+    Prompt,
+    RenderRequest,
+    Retrieval,
+    Sampling,
+    item_id,
+)
 from foveal.services.encoder.decoding.content import content_of
 from foveal.services.renderer.renderer import Renderer
 from support.batches import weights_of
 from support.images import media, noise
-from support.pooling import Pooled, as_on_a_gpu, assert_close, salted
+from support.pooling import Pooled, as_on_a_gpu, assert_close, rows_of, salted
 from support.retrievers import NAMES, tiny_retriever
 
 QUERY = "Which page shows the harbour at night?"
@@ -83,3 +95,24 @@ def test_a_repeated_input_comes_from_the_prefix_cache_unless_every_token_is_pool
         assert (any(server.cached), server.fetches) == (False, 2 * case.pictures)
     else:
         assert (server.cached[-1] > 0, server.fetches) == (True, case.pictures)
+
+
+@pytest.mark.parametrize("case", ["qwen3-reranker"], indirect=True)
+@pytest.mark.parametrize("queued", [False, True], ids=["CPU's path", "GPU's path"])
+def test_a_reranker_also_generates_as_a_chat_model_does_in_the_same_steps(case, queued):
+    def run(checkpoint, requests):
+        engine = Pooled(checkpoint, max_num_batched_tokens=19, max_model_len=1024).engine
+        outputs = {engine.prepare(request): [] for request in requests}
+        for sequence in outputs:
+            engine.scheduler.add(sequence)
+        while (step := engine.step()) is not None:
+            for sequence, output in step:
+                outputs[sequence] += [rows_of(output)] if output.pooled else output.token_ids
+        return list(outputs.values())
+
+    chat = GenerateRequest(Prompt((5, 9, 7)), sampling=Sampling(temperature=0, max_tokens=30))
+    with as_on_a_gpu(queued):
+        tokens, *scores = run(case.checkpoint, [chat, *case.requests])
+        assert [tokens] == run(replace(case.checkpoint, pooling_flags=PoolingFlags("generate")), [chat])
+    assert len(tokens) == 30
+    assert_close([rows for (rows,) in scores], case.expected)
