@@ -13,6 +13,7 @@ from benchmarks.chart import draw
 from benchmarks.client import Failed
 from benchmarks.documents import ROWS
 from benchmarks.entrants import NAMES, Setup, default_peers
+from benchmarks.live.part import live
 from benchmarks.race import RESTART, race
 from benchmarks.random_models import MODELS
 from benchmarks.report import heading, report
@@ -48,6 +49,16 @@ def _documents(setup: Setup, work: Work | None, results: Results) -> list[Verdic
     return documents(setup)
 
 
+def _search(setup: Setup, work: Work | None, results: Results) -> list[Verdict]:
+    from benchmarks.search.part import search  # It needs the PDF libraries too.
+
+    return search(setup, results)
+
+
+def _live(setup: Setup, work: Work | None, results: Results) -> list[Verdict]:
+    return live(setup, results)
+
+
 # Each part of the benchmark starts the servers that it needs, adds its raw figures to the results, and judges them.
 PARTS: dict[str, Callable[[Setup, Work | None, Results], list[Verdict]]] = {
     "race": race,
@@ -57,6 +68,8 @@ PARTS: dict[str, Callable[[Setup, Work | None, Results], list[Verdict]]] = {
     "quality": _quality,
     "video": _video,
     "documents": _documents,
+    "search": _search,
+    "live": _live,
 }
 
 
@@ -81,9 +94,10 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--out", type=Path, default="build/bench", help="the results' folder (default: %(default)s)")
     add_list("--rows", ROWS)
     for flag, least, default, summary in (
-        ("--pages", 1, 20, "pages that each converter reads"),
+        ("--pages", 1, 20, "pages that each entrant converts or embeds"),
         ("--memory-pages", 10, 500, "pages whose memory is compared with that of a tenth as many"),
         ("--page-limit", 1, 240, "a converter's seconds a page"),
+        ("--frames", 10, 2000, "frames in the long live session"),
     ):
         parser.add_argument(
             flag, type=values.within(int, least), default=default, help=f"{summary} (default: {default})"

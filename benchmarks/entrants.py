@@ -64,6 +64,7 @@ class Setup:
     pages: int = 20
     memory_pages: int = 500
     page_limit: float = 240  # A converter's time limit, in seconds for each page.
+    frames: int = 2000  # For the `live` part's long session.
 
     def entrant(self, key: str) -> Entrant:
         return {

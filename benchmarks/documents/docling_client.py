@@ -22,7 +22,7 @@ _CHECK_EVERY = 31  # Calls. The pages of a batch share one count, and with a pri
 _LONGEST_UNIT = 32  # Characters. With the default of 64, a table's equal rows would count as a loop.
 
 
-class _DocTagsStopper(DocTagsRepetitionStopper):
+class _DocTagsStopper(DocTagsRepetitionStopper):  # type: ignore[misc]
     """docling's ignores its own `lookback_tokens` and `N`, and searches the whole prompt and answer at every token.
 
     That takes longer than the model does, so this one searches the tail, every so often.
