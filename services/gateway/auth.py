@@ -1,6 +1,7 @@
 """Checking a client's key, and the origin of a page that opens a WebSocket."""
 
 import hmac
+import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import unquote
 
@@ -8,6 +9,8 @@ from foveal.errors import Unauthorized
 from foveal.records import digest
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
+# Hosts that nobody else's DNS can point at the gateway: localhost and IP addresses.
+_FIXED_HOST = re.compile(r"(([\w.-]+\.)?localhost|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
 
 
 def tenant_of(headers: Mapping[str, str], keys: Sequence[str]) -> bytes:
@@ -31,8 +34,12 @@ def with_subprotocol_key(headers: Mapping[str, str], subprotocols: Sequence[str]
 def is_allowed_origin(headers: Mapping[str, str], allowed: Sequence[str]) -> bool:
     """Whether a WebSocket's handshake comes from a program, the gateway's own page or an allowed one.
 
-    CORS does not cover WebSockets, so without this check any page could use a gateway that has no key.
+    CORS does not cover WebSockets, so without this check any page could use a gateway that has no key. A page
+    can point its own name at the gateway (DNS rebinding), so a name proves nothing without TLS.
     """
     if (origin := headers.get("origin")) is None or "*" in allowed or origin in allowed:
         return True
-    return origin.lower() in (f"{scheme}://{headers.get('host', '').lower()}" for scheme in ("http", "https"))
+    host = headers.get("host", "").lower()
+    if origin.lower() == f"https://{host.removesuffix(':443')}":  # Some proxies add the default port.
+        return True
+    return origin.lower() == f"http://{host.removesuffix(':80')}" and bool(_FIXED_HOST.fullmatch(host))

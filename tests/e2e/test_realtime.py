@@ -13,10 +13,14 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from foveal.services.gateway.auth import is_allowed_origin
 from support.gateway import Gateway
 from support.images import noise, saved
+from support.qwen import tiny_qwen
 from support.realtime import frame, live, text
+from support.relay import Relay
 from support.scraping import Scrape
+from support.stack import Stack
 from support.waiting import eventually
 
 KEY = "se/same="
@@ -121,6 +125,16 @@ def test_a_full_session_drops_its_oldest_items_in_groups(tiny_stack):
         assert session.check_answer(tiny_stack).usage.input_tokens < 220
 
 
+def test_system_items_that_truncation_leaves_at_the_start_do_not_pile_up(tiny_stack):
+    truncation = {"type": "retention_ratio", "retention_ratio": 1, "token_limits": {"post_instructions": 220}}
+    with live(tiny_stack, truncation=truncation) as session:
+        rule = session.add(text("Never guess."), role="system")
+        names = []
+        for second in range(14):
+            names += [session.add(text(" word" * 60)), session.add(text(f"Second {second}."), role="system")]
+        assert session.held == [rule, *names[-len(session.held) + 1 :]]
+
+
 def test_a_session_outlasts_the_context(tiny_stack):
     with live(tiny_stack) as session:
         names = [session.send(text(" word" * 1000)) for _ in range(9)]
@@ -169,6 +183,42 @@ def test_waiting_frames_give_way_to_the_newest(tiny_stack, skips):
         assert session.held[-4:-1] == [names[4], question, late]
 
 
+@pytest.mark.parametrize("cancels_first", [True, False])
+def test_asking_again_at_each_frame_builds_no_backlog(tiny_stack, cancels_first):
+    with live(tiny_stack) as session:
+        with frozen(tiny_stack, "llm"):
+            names = [session.send(frame(20)), session.send(frame(21))]
+            for seed in range(22, 27):
+                session.connection.response.create()
+                if cancels_first:
+                    session.connection.response.cancel()
+                names.append(session.send(frame(seed)))
+                if not cancels_first:
+                    session.connection.response.cancel()
+            session.wait_until_read()
+        session.check_answer(tiny_stack)
+        assert session.held[:-1] == [names[0], names[-1]]
+        assert session.dropped == dict.fromkeys(names[1:-1], "skipped")
+
+
+def test_each_answer_is_about_the_last_frame_before_its_question_while_the_tower_is_slow(tiny_stack):
+    seeds = iter(range(300, 400))
+    with live(tiny_stack) as session:
+        for _ in range(3):
+            with frozen(tiny_stack, "encoder"):
+                before = [session.send(frame(next(seeds))) for _ in range(4)]
+                question = session.send(QUESTION)
+                session.connection.response.create()
+                after = [session.send(frame(next(seeds))) for _ in range(4)]
+                session.wait_until_read()
+            (answer,) = session.until("response.done").response.output
+            asked = session.held[: session.held.index(answer.id)]
+            assert asked[-2:] == [before[-1], question]
+            chat = tiny_stack.chat(session.messages(asked), max_tokens=8, extra_body={"cache_salt": answer.id})
+            assert answer.content[0].text == chat.choices[0].message.content
+            assert set(after[:-1]) <= session.dropped.keys()
+
+
 def test_frames_that_barely_changed_are_skipped_on_request(tiny_stack):
     scene = Image.new("RGB", (256, 256), (100, 100, 100))
     moved = scene.copy()
@@ -179,6 +229,9 @@ def test_frames_that_barely_changed_are_skipped_on_request(tiny_stack):
         session.until("conversation.item.deleted")
         assert [first, session.add(frame(image=moved))] == session.held
         assert session.dropped == {same: "unchanged"}
+        closer = session.send(frame(image=moved) | {"detail": "high"})
+        session.connection.conversation.item.retrieve(item_id=closer)
+        assert session.until("conversation.item.retrieved").item.id == closer
 
 
 def test_a_response_can_be_cancelled_while_it_streams_or_waits(tiny_stack):
@@ -244,6 +297,94 @@ def test_bad_events_are_refused_by_name_and_harm_nothing(tiny_stack):
         assert session.held == [kept]
         assert session.dropped == {cut: "failed"}
         session.check_answer(tiny_stack)
+
+
+def test_a_bad_image_in_a_responses_input_drops_no_held_item_with_its_id(tiny_stack):
+    with live(tiny_stack) as session:
+        kept = session.add(frame())
+        session.connection.response.create(response={"input": [item(frame(image=b"not a picture"), id=kept)["item"]]})
+        assert session.until("error").error.param == "input[0].content[0]"
+        assert session.until("response.done").response.status == "failed"
+        assert session.held == [kept]
+
+
+def test_a_session_outlasts_an_outage_and_its_failed_answer_leaves_no_empty_turn(tiny_stack):
+    with (
+        Relay(tiny_stack.children()["gateway"].environ()["FOVEAL_LLM"]) as relay,
+        Gateway(tiny_stack, "--llm", relay.address, "--replica-wait", 0.5) as gateway,
+        live(gateway) as session,
+    ):
+        names = [session.add(frame(30))]
+        with relay.cut():
+            names.append(session.send(frame(31), event_id="frame"))
+            assert session.until("error").error.event_id == "frame"
+            names.append(session.add(QUESTION))
+            session.connection.response.create()
+            assert "llm" in session.until("error").error.message.lower()
+            failed = session.until("response.done").response
+            assert (failed.status, failed.output[0].content) == ("failed", [])
+        eventually(lambda: httpx.get(gateway.root + "/health").is_success)
+        response = session.check_answer(tiny_stack)
+        assert session.held == [*names, failed.output[0].id, response.output[0].id]
+        assert response.usage.input_tokens == tiny_stack.chat(session.messages(names)).usage.prompt_tokens
+        eventually(lambda: Scrape(gateway)("foveal_requests_in_progress") == 0)
+        assert "Traceback" not in gateway.stderr
+
+
+def test_answers_are_those_of_chat_where_positions_depend_on_the_images_shapes(tmp_path):
+    """Qwen-VL's M-RoPE, through growth, a deletion and truncations."""
+    truncation = {"type": "retention_ratio", "retention_ratio": 0.7, "token_limits": {"post_instructions": 250}}
+    shapes = [(64, 64), (200, 70), (70, 230), (160, 160)] * 2
+    with Stack(tiny_qwen(tmp_path, "Qwen3VL").folder, "--dtype", "float32") as stack:
+        with live(stack, instructions="Watch.", truncation=truncation) as session:
+            for turn in range(3):
+                names = [session.add(frame(image=noise(*shape, 8 * turn + i))) for i, shape in enumerate(shapes)]
+                if turn == 1:
+                    session.connection.conversation.item.delete(item_id=names[-2])
+                session.add(QUESTION)
+                cached = session.check_answer(stack, "Watch.").usage.input_token_details.cached_tokens
+                assert turn or cached >= 64
+            assert set(session.dropped.values()) == {"requested", "truncated"}
+        assert "Traceback" not in stack.stderr
+
+
+@pytest.mark.exhaustive
+def test_a_model_that_generates_no_text_opens_no_session(tiny_vlm):
+    with Stack(tiny_vlm.folder, "--runner", "pooling") as stack:
+        assert handshake(stack) == 400
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "is_allowed"),
+    [
+        ("http://localhost:8000", "localhost:8000", True),
+        ("http://192.0.2.7:8000", "192.0.2.7:8000", True),
+        ("http://[::1]:8000", "[::1]:8000", True),
+        ("https://vlm.example", "VLM.example", True),
+        ("https://vlm.example", "vlm.example:443", True),
+        ("http://listed.example:8000", "listed.example:8000", True),
+        ("http://rebound.example:8000", "rebound.example:8000", False),
+        ("http://127.0.0.1.rebound.example", "127.0.0.1.rebound.example", False),
+        ("http://notlocalhost", "notlocalhost", False),
+        ("http://localhost:5173", "localhost:8000", False),
+        ("https://vlm.example", "vlm.example:8443", False),
+        ("null", "null", False),
+    ],
+)
+def test_a_page_is_the_gateways_own_only_if_dns_cannot_have_made_it_so(origin, host, is_allowed):
+    assert is_allowed_origin({"origin": origin, "host": host}, ["http://listed.example:8000"]) == is_allowed
+
+
+def test_a_message_may_come_in_fragments_but_not_endless_ones(gateway):
+    url = gateway.url.replace("http", "ws", 1) + "/realtime"
+    with connect(url, additional_headers={"x-api-key": KEY}) as socket:
+        socket.recv(30)
+        socket.send(iter(json.dumps(item(QUESTION))))
+        assert [json.loads(socket.recv(30))["item"]["content"] for _ in range(2)] == [[QUESTION]] * 2
+        first, following = b"\x01\x80\0\0\0\0", b"\x00\x80\0\0\0\0"  # Empty, masked and not final.
+        socket.socket.sendall(first + following * 2**16)
+        with pytest.raises(ConnectionClosed, match="fragments"):
+            socket.recv(30)
 
 
 def test_a_handshake_needs_a_key_an_allowed_origin_and_a_served_model(gateway):

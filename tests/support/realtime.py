@@ -50,6 +50,11 @@ class Live:
         self.connection.response.create(response=options)
         return self.until("response.done").response
 
+    def wait_until_read(self):
+        """Wait until the server has read every event so far. It refuses an unknown one at once, whatever is queued."""
+        self.connection.send({"type": "unknown"})
+        assert "is not known" in self.until("error").error.message
+
     def until(self, kind):
         """Read up to the next event of a kind. Each must fit OpenAI's schema, and none may be an unexpected error."""
         while True:
@@ -70,13 +75,15 @@ class Live:
         elif event.type == "conversation.item.deleted":
             self.dropped[event.item_id] = event.reason
             self.held = [name for name in self.held if name != event.item_id]
-        elif event.type == "response.output_text.done":
-            self._contents[event.item_id] = "assistant", [text(event.text)]
+        elif event.type == "response.output_item.done":
+            self._contents[event.item.id] = "assistant", [text(part.text) for part in event.item.content]
 
     def messages(self, names):
         """The chat completion's messages for these items."""
         messages = []
         for role, parts in map(self._contents.get, names):
+            if not parts:
+                continue
             if not messages or messages[-1]["role"] != role:
                 messages.append({"role": role, "content": []})
             messages[-1]["content"] += [

@@ -19,6 +19,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import CloseCode, Frame
 
 from foveal.resources.descriptors import file_limit
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 MAX_HEADER_BYTES = 2**16
 REALTIME_PATH = "/v1/realtime"
 _MAX_PIPELINED = 256  # Requests on one connection that have not been answered.
+_MAX_FRAGMENTS = 2**16  # Of one WebSocket message. Each takes memory, even if it is empty.
 _CROWDED_SHARE = 0.75  # The share of the file limit past which idle connections are dropped.
 _GRACE_SECONDS = 0.25  # A connection is not dropped to make room until it has been idle for this long.
 _UPLOAD_PROGRESS = 8192  # An upload's idle time is reset each time that this many bytes of its body arrive.
@@ -228,6 +230,13 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         self.conn.debug = False
         self.logger = logging.getLogger(f"{__name__}.websocket")
         self.logger.setLevel(logging.WARNING)
+
+    def handle_cont(self, event: Frame) -> None:
+        if len(self.frames) < _MAX_FRAGMENTS:
+            super().handle_cont(event)
+        elif not self.close_sent:
+            self.conn.fail(CloseCode.MESSAGE_TOO_BIG, f"The message has more than {_MAX_FRAGMENTS} fragments.")
+            self.handle_parser_exception()
 
     def shutdown(self) -> None:
         if self.close_sent:

@@ -21,6 +21,7 @@ from foveal.services.gateway.dialects.realtime.session import Session
 from foveal.services.gateway.http.connections import REALTIME_PATH
 from foveal.services.gateway.http.streaming import error_response
 from foveal.services.gateway.inputs.fetch import Fetcher
+from foveal.services.gateway.model_kinds import check_task
 from foveal.services.gateway.pipeline import Pipeline
 from foveal.telemetry.monitor import Monitor
 from foveal.telemetry.request_stats import REQUEST_ID
@@ -49,7 +50,7 @@ class LiveSessions:
     async def serve(self, socket: WebSocket) -> None:
         with suppress(WebSocketDisconnect):
             if not is_allowed_origin(socket.headers, self._settings.allowed_origins):
-                error = InvalidRequest("A page of this origin may not open a session (--allowed-origins).")
+                error = InvalidRequest("A page of this origin may not open a session. Add it to --allowed-origins.")
                 return await self._refuse(socket, JSONResponse(Body.refusal(error)[1], 403), error)
             try:
                 await self._open(socket)
@@ -62,6 +63,7 @@ class LiveSessions:
         with closing(self._admission.admit_session(with_subprotocol_key(socket.headers, offered), host)) as ticket:
             if self._draining.is_set():
                 raise Unavailable("The gateway is shutting down. Connect again.")
+            check_task(self._pipeline.pooling, "generate")
             name = new_id("sess")
             model = SessionModel(self._pipeline, self._backend, self._fetcher, ticket)
             model_name = await model.name(socket.query_params.get("model", ""))

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
 from foveal.errors import InvalidRequest
@@ -48,6 +47,7 @@ class HeldItem:
     content: tuple[str | Media, ...] = ()  # An answer has none until it ends.
     tokens: int = 0
     status: str = "completed"
+    is_pinned: bool = False  # A system item that was added at the start, and not one that truncation left there.
     thumbnail: bytes = field(default=b"", repr=False)
 
     @property
@@ -96,7 +96,7 @@ def total(items: Iterable[HeldItem]) -> Amounts:
 def overflow(items: Sequence[HeldItem], limits: Amounts, ratio: float | None, new: HeldItem | None) -> list[HeldItem]:
     """The oldest items, whose drop leaves `ratio` of each limit that is passed. None for `ratio` forbids any drop.
 
-    System items at the start stay, and so does `new`. So do the newest image and the user's newest item if they fit,
+    Pinned items stay, and so does `new`. So do the newest image and the user's newest item if they fit,
     since the next answer is about them.
     """
     left = total(items)
@@ -104,7 +104,7 @@ def overflow(items: Sequence[HeldItem], limits: Amounts, ratio: float | None, ne
         return []
     if ratio is None:
         raise _full("The session is full, and truncation is disabled. Delete some items", passed[0], limits)
-    pinned = {*takewhile(lambda item: item.role == "system", items), *([new] if new else [])}
+    pinned = {item for item in items if item.is_pinned or item is new}
     if too_large := total(pinned).passed(limits):
         raise _full("The item does not fit beside the session's instructions. Send less", too_large[0], limits)
     newest = {*[item for item in items if item.media][-1:], *[item for item in items if item.role == "user"][-1:]}

@@ -45,10 +45,10 @@ class SessionModel:
         """What a session's `model` is called in its events. Raises if it is not served."""
         return await self._backend.adapter(model) or self._pipeline.settings.name
 
-    async def take(self, given: NewItem) -> HeldItem:
-        """Decode an item's data URLs, and check and hash its images. This happens once for each item."""
+    async def take(self, given: NewItem, origin: str) -> HeldItem:
+        """Decode an item's data URLs, and check and hash its images, once. Errors call the item `origin`."""
         sources: Sources = [
-            (Media(Modality.IMAGE, low_detail=part.detail == "low", origin=f"{given.id}.content[{i}]"), part.image_url)
+            (Media(Modality.IMAGE, low_detail=part.detail == "low", origin=f"{origin}.content[{i}]"), part.image_url)
             for i, part in enumerate(given.content)
             if isinstance(part, ImageContent)
         ]
@@ -117,8 +117,9 @@ class SessionModel:
         return self._pipeline.answer(request, prepared)
 
 
-def change(before: bytes, after: bytes) -> float:
-    """The largest difference between the cells of two grey thumbnails, from 0 to 1. It is 1 if either is missing."""
-    if not before or len(before) != len(after):
+def change(last: HeldItem, frame: HeldItem) -> float:
+    """The largest difference between thumbnails' cells, from 0 to 1. It is 1 if one is missing or `detail` differs."""
+    before, after = last.thumbnail, frame.thumbnail
+    if not before or len(before) != len(after) or last.media[0].low_detail != frame.media[0].low_detail:
         return 1
     return int(np.abs(np.frombuffer(before, np.uint8).astype(np.int16) - np.frombuffer(after, np.uint8)).max()) / 255

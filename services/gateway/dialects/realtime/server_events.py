@@ -66,7 +66,8 @@ class ResponseEvents:
             return
         text = self._text.getvalue()
         usage = self._last and self._last.usage
-        self.item.content = (text,)
+        # An answer that broke off before its first word must not put an empty turn in later prompts.
+        self.item.content = (text,) if text or self._finish_reason else ()
         self.item.tokens = TURN_TOKENS + (usage.completion_tokens - usage.reasoning_tokens if usage else 0)
         self.item.status = "completed" if self._finish_reason is FinishReason.STOP else "incomplete"
         self._outbox.emit("response.output_text.done", **self._part, text=text)

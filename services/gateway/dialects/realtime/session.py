@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
+from typing import NamedTuple
 
 from foveal.errors import (
     BadMedia,
@@ -40,6 +41,11 @@ from foveal.services.gateway.pipeline import Prepared
 from foveal.services.gateway.request import Request
 
 
+class _WaitingFrame(NamedTuple):
+    id: str
+    task: asyncio.Task[None]
+
+
 class Session:
     """Only the job that holds `jobs.turn` changes the list of items. Each job uses the options as of its own event."""
 
@@ -54,7 +60,8 @@ class Session:
         self._max_depth = depth
         self._options = SessionOptions(model=model_name)
         self._items: list[HeldItem] = []
-        self._skippable: tuple[str, asyncio.Task[None]] | None = None  # The waiting frame that a newer one replaces.
+        self._skippable: _WaitingFrame | None = None  # The one that a newer frame replaces.
+        self._asked_about: _WaitingFrame | None = None  # One that keeps its place only for the waiting response.
         self._taking: ItemCreate | None = None
         self._response: tuple[str, asyncio.Task[None]] | None = None
         self._is_draining = False
@@ -123,20 +130,26 @@ class Session:
     async def _queue_item(self, event: ItemCreate, size: int) -> None:
         may_skip = event.is_frame and self._options.skip_frames
         if may_skip and self._skippable:
-            item_id, task = self._skippable
-            task.cancel()
-            self._report_drop(item_id, "skipped")
-            await asyncio.wait([task])  # Its bytes make room for those of the newer frame.
+            await self._skip(self._skippable)
         self._skippable = None
+        if not may_skip:
+            self._asked_about = None
         task = await self._jobs.start(self._add(event, self._options), size)
         if may_skip and self._taking is not event and not task.done():
-            self._skippable = event.item.id, task
+            self._skippable = _WaitingFrame(event.item.id, task)
+
+    async def _skip(self, frame: _WaitingFrame) -> None:
+        frame.task.cancel()
+        self._report_drop(frame.id, "skipped")
+        await asyncio.wait([frame.task])  # Its bytes make room for those of the newer frame.
 
     async def _add(self, event: ItemCreate, options: SessionOptions) -> None:
         async with self._jobs.turn:
             self._taking = event
-            if self._skippable and self._skippable[1] is asyncio.current_task():
+            if self._skippable and self._skippable.task is asyncio.current_task():
                 self._skippable = None
+            if self._asked_about and self._asked_about.task is asyncio.current_task():
+                self._asked_about = None
             item = None
             try:
                 async with self._jobs.as_request("/v1/realtime:item") as ticket:
@@ -158,11 +171,12 @@ class Session:
         index = len(self._items)
         if after := event.previous_item_id:
             index = 0 if after == "root" else self._items.index(self._find(after, "previous_item_id")) + 1
-        item = await self._model.take(event.item)
+        item = await self._model.take(event.item, event.item.id)
+        item.is_pinned = item.role == "system" and all(each.is_pinned for each in self._items[:index])
         if event.is_frame and options.min_change:
             item.thumbnail = await self._model.thumbnail(item)
             last = next((each for each in reversed(self._items) if each.media), None)
-            if last and change(last.thumbnail, item.thumbnail) < options.min_change:
+            if last and change(last, item) < options.min_change:
                 self._report_drop(item.id, "unchanged")
                 return None
         item.tokens = await self._model.count(item.content)
@@ -200,7 +214,7 @@ class Session:
             error = InvalidRequest(f"The response {self._response[0]} is in progress. Wait for it, or cancel it.")
             self.outbox.refuse(error, event.event_id, "conversation_already_has_active_response")
             return
-        self._skippable = None
+        self._asked_about, self._skippable = self._skippable, None
         await self._jobs.start(self._respond(event, self._options), size)
 
     async def _cancel(self, event: ResponseCancel) -> None:
@@ -211,6 +225,12 @@ class Session:
         task = self._response[1]
         task.cancel()
         await asyncio.wait([task])
+        # Otherwise a client that cancels and asks again at each frame would queue them all.
+        frame, self._asked_about = self._asked_about, None
+        if frame and self._skippable:
+            await self._skip(frame)
+        elif frame:
+            self._skippable = frame
 
     async def _respond(self, event: ResponseCreate, options: SessionOptions) -> None:
         """The turn is held only until the prompt is made, so that frames are prefilled while the answer streams."""
@@ -255,8 +275,11 @@ class Session:
             self._drop(overflow(self._items, await self._model.limits(options), _retention(options), None), "truncated")
         items = [*self._items] if given.input is None or given.append_input else []
         parts = 0
-        for each in given.input or ():
-            items.append(await self._model.take(each) if isinstance(each, NewItem) else self._find(each.id, "input"))
+        for index, each in enumerate(given.input or ()):
+            if isinstance(each, NewItem):  # Its id may be a held item's, which an error about it must not drop.
+                items.append(await self._model.take(each, f"input[{index}]"))
+            else:
+                items.append(self._find(each.id, "input"))
             if (parts := parts + len(items[-1].content)) > MAX_SESSION_PARTS:
                 raise InvalidRequest(f"The input has more than {MAX_SESSION_PARTS} parts.", "input")
         if not items:
