@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.client import HOST, Failed
 from benchmarks.documents import pages
-from benchmarks.entrants import NAMES, STREAMS, Setup, fastest_dtype
+from benchmarks.entrants import STREAMS, Setup, fastest_dtype
 from benchmarks.results import Results, Verdict
 from benchmarks.search import TEXT
 from benchmarks.server import serving
@@ -23,7 +23,7 @@ from benchmarks.workloads import inline
 from foveal.media.pdf import Pdf, PdfReader
 
 _LONGER_SIDE = 1540
-_PEERS = ("transformers", "vllm")
+_PEERS = {"transformers": "transformers, in batches", "vllm": "vLLM"}
 
 Embedded = tuple[float, list[list[float]]]  # The seconds, and a vector for each page.
 
@@ -44,7 +44,7 @@ def search(setup: Setup, results: Results) -> list[Verdict]:
 
 
 def _verdict(peer: str, found: dict[str, Embedded]) -> Verdict:
-    subject = f"Search: pages a second, against {NAMES[peer]}"
+    subject = f"Search: pages a second, against {_PEERS[peer]}"
     if not found.keys() >= {"foveal", peer}:
         return Verdict(subject, "ahead", "one of them gave no figure", None)
     (ours, vectors), (theirs, other_vectors) = found["foveal"], found[peer]
