@@ -22,7 +22,7 @@ from support.qwen import as_published, tiny_qwen
 
 NAMES = (
     *("qwen3-embedding", "qwen3-reranker", "qwen3-reranker-seq-cls", "qwen3-vl-embedding", "qwen3-vl-reranker"),
-    *("colqwen2", "colqwen2-hf", "colqwen2-adapter", "colsmol"),
+    *("colqwen2", "colqwen2-hf", "colqwen2-adapter", "colqwen2.5-adapter", "colsmol"),
 )
 WEB_SEARCH = "Given a web search query, retrieve relevant passages that answer the query"
 CANDIDATES = "Given a search query, retrieve relevant candidates that answer the query."
@@ -54,12 +54,15 @@ _CHAT = _SHOW + (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ show(m.content) }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Like the published one, it takes only strings, sets `instruction` itself, and ends in a newline that Jinja drops.
 _TEXT_PAIR = (
-    f"{_SHOW}{_JUDGE}<Instruct>: {{{{ said('system') or {WEB_SEARCH!r} }}}}\n<Query>: {{{{ said('query') }}}}\n"
-    f"<Document>: {{{{ said('document') }}}}{{{{ {_ANSWER + _NO_THOUGHT!r} }}}}"
+    "{% macro said(role) %}{% for m in messages if m.role == role %}{{ m.content }}{% endfor %}{% endmacro %}"
+    f"{{% set instruction = said('system') or {WEB_SEARCH!r} %}}{_JUDGE}<Instruct>: {{{{ instruction }}}}\n"
+    f"<Query>: {{{{ said('query') }}}}\n<Document>: {{{{ said('document') }}}}{_ANSWER}{_NO_THOUGHT}\n"
 )
 _VL_PAIR = (
-    f"{_SHOW}{_JUDGE}<Instruct>: {{{{ said('system') or {CANDIDATES!r} }}}}<Query>:{{{{ said('query') }}}}\n"
+    f"{_SHOW}{{% set given = namespace(instruction=said('system') or {CANDIDATES!r}) %}}"
+    f"{_JUDGE}<Instruct>: {{{{ given.instruction }}}}<Query>:{{{{ said('query') }}}}\n"
     "<Document>:{{ said('document') }}<|im_end|>\n{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -218,6 +221,9 @@ def _qwen3(name, folder):
         return Retriever(name, folder, model.model)
     head, files = _judge(model, folder)
     if name == "qwen3-reranker":
+        text = {"method": "forward", "method_output_name": "logits"}
+        modalities = {"text": text, "message": text | {"format": "flat"}}
+        files["sentence_bert_config.json"] = {"modality_config": modalities, "module_output_name": "causal_logits"}
         _write(folder, files | {"chat_template.jinja": _TEXT_PAIR})
     else:
         _rewrite_tensors(folder, added={"score.weight": head.weight.data})
@@ -249,14 +255,15 @@ def _qwen3_vl(name, folder):
 
 def _late_interaction(name, folder):
     is_smol = name == "colsmol"
-    has_adapter = is_smol or name == "colqwen2-adapter"
+    has_adapter = is_smol or name.endswith("-adapter")
+    version = "Qwen2_5_VL" if "2.5" in name else "Qwen2VL"
     base = folder / "base" if has_adapter else folder
     if is_smol:
         tiny_smolvlm(base, Checkpoint.find(SMOLVLM))
     elif name == "colqwen2-hf":
         tiny_qwen(base, "Qwen2VL")
     else:
-        as_published(tiny_qwen(folder / "saved", "Qwen2VL"), base)
+        as_published(tiny_qwen(folder / "saved", version), base)
         shutil.rmtree(folder / "saved")
     backbone = transformers.AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32).model
     head = torch.nn.Linear(48, 128)
@@ -270,7 +277,8 @@ def _late_interaction(name, folder):
         _edit(base, "processor_config.json", visual_prompt_prefix=_QWEN_PAGE)
     else:
         _rewrite_tensors(base, added=added)
-        _edit(base, "config.json", architectures=["ColIdefics3" if is_smol else "ColQwen2"])
+        architecture = "ColIdefics3" if is_smol else "ColQwen2_5" if "2.5" in name else "ColQwen2"
+        _edit(base, "config.json", architectures=[architecture])
     if has_adapter:
         return _adapted(name, base, folder / "adapter", backbone, head, prefix)
     return Retriever(name, base, backbone, head)
@@ -295,20 +303,29 @@ def _adapted(name, base, folder, backbone, head, prefix):
     head = model[prefix]
     fill, page = (_SMOL_FILL, _SMOL_PAGE) if is_smol else (_END * 10, _QWEN_PAGE)
     template = (
-        f"{_SHOW}{{% set text = said('user') %}}{{% if '<|image_pad|>' in text %}}{{{{ {page!r} }}}}"
-        f"{{% elif task == 'query' %}}Query: {{{{ text + {fill!r} }}}}{{% else %}}{{{{ text }}}}{{% endif %}}"
+        f"{{% for m in messages %}}{{% for part in m.content %}}{{% if part.type == 'image' %}}{{{{ {page!r} }}}}"
+        f"{{% elif task is defined and task == 'query' %}}Query: {{{{ part.text + {fill!r} }}}}"
+        "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endfor %}"
     )
     dense = {"in_features": 48, "out_features": 128, "activation_function": "torch.nn.modules.linear.Identity"}
-    arguments = {"chat_template": "sentence_transformers"}
+    per_token = {"module_input_name": "token_embeddings", "module_output_name": "token_embeddings"}
+    forward = {"method": "forward", "method_output_name": "last_hidden_state"}
+    transformer = {
+        "modality_config": {"text": forward, "image": forward, "message": forward | {"format": "structured"}},
+        "module_output_name": "token_embeddings",
+        "processing_kwargs": {"chat_template": {"chat_template": "sentence_transformers"}},
+    }
     files = {
         "modules.json": _modules("1_Dense", "2_Normalize", "3_MultiVectorMask"),
-        "1_Dense/config.json": dense | {"bias": True},
+        "1_Dense/config.json": dense | per_token | {"bias": True},
+        "2_Normalize/config.json": per_token,
         "3_MultiVectorMask/config.json": {"skiplist_words": [], "keep_only_token_ids": None},
         "config_sentence_transformers.json": {"model_type": "MultiVectorEncoder", "prompts": {"query": ""}},
-        "sentence_bert_config.json": {"processing_kwargs": {"chat_template": arguments}},
+        "sentence_bert_config.json": transformer,
         "additional_chat_templates/sentence_transformers.jinja": template,
     }
-    _write(folder, files)
+    _write(folder, files | {"chat_template.jinja": Checkpoint(base).chat_template})
+    (folder / "chat_template.json").unlink(missing_ok=True)  # transformers refuses it beside further templates.
     weight = head.weight if is_smol else head.weight + head.get_delta_weight("default")
     save_file({"linear.weight": weight.detach(), "linear.bias": head.bias.data}, folder / "1_Dense/model.safetensors")
     return Retriever(name, folder, backbone, head)

@@ -12,7 +12,6 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from foveal.errors import ContextTooLong, InvalidRequest, StartupError
 from foveal.records import Media, Message, Modality, Part
 from foveal.services.renderer.chat.escaping import Escaper, Piece, split_literals
-from foveal.services.renderer.chat.jinja import reads_variable
 from foveal.services.renderer.chat.template_limits import bound_template
 from foveal.services.renderer.retrieval.recipe import Recipe
 
@@ -51,9 +50,13 @@ class RetrievalTemplate:
                 "--chat-template gives another."
             )
         self._roles = sorted(roles, key=lambda role: text.index(_PROBES[role]))
-        self._instruction_is_variable = reads_variable(recipe.template, "instruction")
-        instructed = self._probe(messages, _PROBES["system"])
-        self._has_place = all(_PROBES[role] in instructed for role in ("system", *roles))
+        # vLLM's templates read a variable. Those in Qwen's rerankers set one of that name, from the system message.
+        for is_variable in (True, False):
+            self._instruction_is_variable = is_variable
+            instructed = self._probe(messages, _PROBES["system"])
+            self._has_place = all(_PROBES[role] in instructed for role in ("system", *roles))
+            if self._has_place:
+                break
 
     def render(
         self, messages: Sequence[Message], media: Sequence[Media], task: str, instruction: str | None
