@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,10 +17,11 @@ from safetensors.torch import load_file, save_file
 from foveal.checkpoint import Checkpoint
 from foveal.checkpoint.pooling import PoolingFlags
 from foveal.cli import parse_arguments
-from foveal.errors import StartupError
+from foveal.errors import InvalidRequest, StartupError
 from foveal.families import Family
 from foveal.formats.arrays import to_tensor
 from foveal.records import GenerateRequest, Part, PoolingParams, RenderRequest, Retrieval
+from foveal.services.gateway.model_kinds import check_task
 from support.batches import Batches, weights_of
 from support.commands import foveal  # noqa: F401
 from support.decoders import tiny_qwen3
@@ -109,9 +111,32 @@ def test_each_layout_loads_with_no_flag_or_warning_and_matches_transformers(mode
     assert not caplog.records
 
 
-@pytest.mark.parametrize("name", ["qwen3-embedding", "qwen3-vl-reranker"])
-def test_no_lm_head_is_kept(models, name):
-    assert not hasattr(loaded(found(models[name].folder, "--runner pooling")), "head")
+@pytest.mark.parametrize("name", NAMES)
+def test_a_checkpoint_in_a_chat_models_layout_also_generates_unless_a_flag_asks_for_pooling(models, name):
+    is_chat_layout = name.startswith(("qwen3-vl", "qwen3-reranker")) or name == "colqwen2"
+    for flags, generates in ("", is_chat_layout), ("--runner pooling", False):
+        checkpoint = found(models[name].folder, flags)
+        assert hasattr(loaded(checkpoint), "head") == generates
+        with nullcontext() if generates else pytest.raises(InvalidRequest, match="generates no text"):
+            check_task(checkpoint.pooling, "generate")
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"1_Pooling/config.json": None}, "lacks 1_Pooling/config.json"),
+        ({"modules.json": modules("1_Pooling", "2_Router")}, "a Router module"),
+    ],
+)
+def test_a_chat_model_whose_modules_cannot_be_served_still_chats(copy, caplog, files, reason):
+    folder = copy("qwen3-vl-embedding", files)
+    checkpoint = found(folder)
+    assert (checkpoint.pooling, checkpoint.fingerprint) == (None, found(folder, "--runner generate").fingerprint)
+    (warning,) = caplog.messages
+    assert "for chat only" in warning
+    assert reason in warning
+    with pytest.raises(StartupError, match=reason):
+        found(folder, "--runner pooling")
 
 
 def test_a_chat_model_is_untouched_unless_a_flag_asks(models, tmp_path):

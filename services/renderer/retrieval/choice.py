@@ -6,6 +6,7 @@ from dataclasses import replace
 from foveal.checkpoint import Checkpoint
 from foveal.checkpoint.pooling import Kind, Pooling
 from foveal.errors import StartupError
+from foveal.services.renderer.chat.jinja import reads_variable
 from foveal.services.renderer.retrieval import recipe as published
 from foveal.services.renderer.retrieval.recipe import JOINED, Recipe
 
@@ -26,6 +27,8 @@ def choose_recipe(
         raise StartupError("The model's sentence_bert_config.json sets query_expansion, which is not supported.")
     takes_messages = "message" in (module.get("modality_config") or {})
     known = _published(checkpoint, pooling, chat_template)
+    if from_flag and _is_only_for_chats(pooling, chat_template):
+        chat_template, from_flag = checkpoint.chat_template or "", False
     template = chat_template if from_flag else _own_template(checkpoint, pooling, chat_template, takes_messages)
     instructions = _instructions(pooling)
     if not (known or template or instructions):
@@ -55,6 +58,13 @@ def choose_recipe(
 def is_late_interaction(pooling: Pooling) -> bool:
     """Whether the model was trained to give a vector for each token. Any other only shows its hidden states."""
     return pooling.kind is Kind.TOKENS and bool(pooling.projections)
+
+
+def _is_only_for_chats(pooling: Pooling, template: str) -> bool:
+    """Whether a template cannot tell a query from a document, and is there because the model also generates."""
+    needs_query = pooling.kind is Kind.SCORE or is_late_interaction(pooling)
+    is_for_chats = reads_variable(template, "add_generation_prompt") and not _QUERY_ROLE.search(template)
+    return pooling.generates and needs_query and is_for_chats
 
 
 def _own_template(checkpoint: Checkpoint, pooling: Pooling, chat_template: str, takes_messages: bool) -> str | None:

@@ -20,7 +20,7 @@ from foveal.checkpoint.gguf import layout as gguf_layout
 from foveal.checkpoint.gguf.header import INDEX_FILE, GgufHeader
 from foveal.checkpoint.gguf.recipe import Recipe
 from foveal.checkpoint.gguf.store import GgufStore, is_stored
-from foveal.checkpoint.pooling import Kind, Pooling, PoolingFlags
+from foveal.checkpoint.pooling import Kind, Pooling, PoolingFlags, why_only_chat
 from foveal.errors import StartupError
 from foveal.records import digest
 
@@ -129,6 +129,8 @@ class Checkpoint:
                 f"{model} holds a LoRA adapter, and neither its files nor its base model's say how to pool. "
                 "Give --runner pooling, and --pooler-config if the last token's vector is not the right one."
             )
+        if not checkpoint.pooling and (reason := why_only_chat(checkpoint)):
+            log.warning("%s is served for chat only, and gives no vectors or scores. %s", model, reason)
         if checkpoint.pooling and checkpoint.pooling.kind is Kind.TOKENS and _is_untrained(model):
             log.warning("%s is the base of a retriever, and its vectors mean nothing. Serve the adapter.", model)
         return checkpoint

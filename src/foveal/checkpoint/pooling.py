@@ -25,6 +25,8 @@ LATE_INTERACTION = {
 }
 _LATE_WIDTH = 128  # colpali-engine's classes fix it, so their configs do not give it.
 _MATRYOSHKA_TYPES = ("qwen3", "qwen3_vl")  # Their embedders' cards promise it, and their configs do not declare it.
+# How the names of tensors start in a model that was saved without its LM head, or inside another model.
+_NOT_FOR_CHAT = ("embed_tokens.", "language_model.embed_tokens.", "text_model.", "vlm.")
 _POSITIONS: dict[str, Position] = {"LAST": "last", "CLS": "first", "MEAN": "mean", "ALL": "all"}
 
 
@@ -74,7 +76,7 @@ class Pooling:
     sizes: Sequence[int] = ()  # The values that `dimensions` may take. Empty if vectors cannot be shortened.
     dimensions: int | None = None  # The default for a request that gives none.
     activation: bool = True  # By default, whether a vector gets unit length, or a score a sigmoid.
-    # Whether it keeps its LM head and also generates, since clients score with such a model through its logprobs too.
+    # Whether it keeps its LM head and also generates. Clients score with a reranker through its logprobs, for one.
     generates: bool = False
 
     prompts: dict[str, str] = field(default_factory=dict, hash=False)  # By name, such as "query" and "document".
@@ -84,11 +86,13 @@ class Pooling:
 
     @classmethod
     def of(cls, checkpoint: "Checkpoint") -> "Pooling | None":
-        """None for a chat model. Reads no weights."""
+        """None for a chat model. Of the weights, it reads only their names."""
         flags = checkpoint.pooling_flags
         if flags.runner == "generate":
             return None
         config = checkpoint.json("config.json") | flags.hf_overrides
+        if why_only_chat(checkpoint):
+            return None
         modules = Modules.of(checkpoint)
         options = flags.pooler_config
         names = ("pooling_type", "seq_pooling_type", "tok_pooling_type")
@@ -105,6 +109,7 @@ class Pooling:
             position,
             1,
             activation=options.get("use_activation", kind is Kind.SCORE or modules.normalizes is not False),
+            generates=not flags.asks_for_pooling and _can_generate(checkpoint),
             prompts=modules.prompts,
             default_prompt=modules.default_prompt,
             template=modules.template,
@@ -112,7 +117,6 @@ class Pooling:
         )
         if kind is Kind.SCORE:
             pooling = pooling._with_score(modules, config)
-            pooling = replace(pooling, generates=bool(pooling.score_tokens) and flags == PoolingFlags())
         else:
             pooling = pooling._with_vectors(checkpoint, modules, config)
         if (dimensions := options.get("dimensions")) and dimensions not in pooling.sizes:
@@ -158,6 +162,28 @@ class Pooling:
         listed = tuple(size for size in config.get("matryoshka_dimensions") or () if size <= width)
         sizes = listed or (range(1, width + 1) if is_matryoshka else ())
         return replace(self, width=width, projections=projections, sizes=sizes)
+
+
+def why_only_chat(checkpoint: "Checkpoint") -> str | None:
+    """The fault in a model's Sentence Transformers files, if no flag asks for pooling and the model can still chat."""
+    if checkpoint.pooling_flags == PoolingFlags():
+        try:
+            Modules.of(checkpoint)
+        except StartupError as error:
+            return str(error) if _can_generate(checkpoint) else None
+    return None
+
+
+def _can_generate(checkpoint: "Checkpoint") -> bool:
+    """Whether the weights are laid out as a chat model's. They count as such until they are downloaded."""
+    if checkpoint.adapter or checkpoint.json("config.json").get("model_type") == "colqwen2":
+        return False
+    if checkpoint.is_gguf or (checkpoint.outline is None and not checkpoint.has_weights):
+        return True
+    try:
+        return not any(name.startswith(_NOT_FOR_CHAT) for name in checkpoint.tensors)
+    except ValueError:  # Loading the weights explains a damaged file.
+        return False
 
 
 def _kind(flags: PoolingFlags, asked: Position | None, modules: Modules, config: dict[str, Any]) -> Kind | None:

@@ -135,7 +135,4 @@ def _projection(folder: str, config: dict[str, Any]) -> Projection:
 
 
 def _unsupported(what: str) -> StartupError:
-    return StartupError(
-        f"The model's {MODULES_FILE} asks for {what}, which is not supported. "
-        "If the model can also chat, --runner generate serves it for that."
-    )
+    return StartupError(f"The model's {MODULES_FILE} asks for {what}, which is not supported.")

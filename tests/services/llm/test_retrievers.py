@@ -97,9 +97,9 @@ def test_a_repeated_input_comes_from_the_prefix_cache_unless_every_token_is_pool
         assert (server.cached[-1] > 0, server.fetches) == (True, case.pictures)
 
 
-@pytest.mark.parametrize("case", ["qwen3-reranker"], indirect=True)
+@pytest.mark.parametrize("case", ["qwen3-reranker", "qwen3-vl-embedding", "colqwen2"], indirect=True)
 @pytest.mark.parametrize("queued", [False, True], ids=["CPU's path", "GPU's path"])
-def test_a_reranker_also_generates_as_a_chat_model_does_in_the_same_steps(case, queued):
+def test_a_retriever_also_generates_as_a_chat_model_does_in_the_same_steps(case, queued):
     def run(checkpoint, requests):
         engine = Pooled(checkpoint, max_num_batched_tokens=19, max_model_len=1024).engine
         outputs = {engine.prepare(request): [] for request in requests}
@@ -112,7 +112,7 @@ def test_a_reranker_also_generates_as_a_chat_model_does_in_the_same_steps(case, 
 
     chat = GenerateRequest(Prompt((5, 9, 7)), sampling=Sampling(temperature=0, max_tokens=30))
     with as_on_a_gpu(queued):
-        tokens, *scores = run(case.checkpoint, [chat, *case.requests])
+        tokens, *results = run(case.checkpoint, [chat, *case.requests[:2]])  # Those of text.
         assert [tokens] == run(replace(case.checkpoint, pooling_flags=PoolingFlags("generate")), [chat])
     assert len(tokens) == 30
-    assert_close([rows for (rows,) in scores], case.expected)
+    assert_close([rows for (rows,) in results], case.expected[:2])

@@ -1,8 +1,10 @@
+import json
 import shutil
 import time
 from functools import cache, partial
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import transformers
 
@@ -136,6 +138,40 @@ def test_prompts_equal_those_of_sentence_transformers(model, tmp_path):
     assert ids(renderer, query="Why?", document="So.", instruction="Look") == reference(("Why?", "So."), prompt="Look")
     renderer, reference = saved("qwen3-reranker", "text-generation")
     assert ids(renderer, query="Why?", document="So.") == reference(("Why?", "So."))
+    assert ids(renderer, query="Why?", document="So.", instruction="Look") == reference(("Why?", "So."), prompt="Look")
+
+
+@pytest.mark.parametrize("name", ["colqwen2-adapter", "colqwen2.5-adapter", "colsmol"])
+def test_late_interaction_prompts_and_references_equal_those_of_sentence_transformers(model, name):
+    from sentence_transformers import MultiVectorEncoder
+
+    retriever, renderer = model(name)
+    encoder = MultiVectorEncoder(str(retriever.folder), device="cpu")
+    for task, item in ("query", "Why?"), ("document", A), ("document", "So."):
+        assert ids(renderer, **{task: item}) == encoder.preprocess([item], task=task)["input_ids"][0].tolist()
+        (vectors,) = getattr(encoder, f"encode_{task}")([item])
+        np.testing.assert_allclose(retriever.embed(item, query=task == "query"), vectors, atol=1e-4)
+
+
+def test_the_reference_equals_transformers_colqwen2_once_that_has_a_pictures_positions(model):
+    """By itself, transformers 5's class numbers a picture's tokens as text, unlike version 4's and the authors'."""
+    retriever, _ = model("colqwen2-hf")
+    inputs = retriever.inputs(retriever.prompt(A), [A])
+    names = "input_ids", "mm_token_type_ids", "image_grid_thw"
+    positions, _ = retriever.backbone.get_rope_index(**{name: inputs[name] for name in names})
+    page = transformers.ColQwen2Processor.from_pretrained(retriever.folder)(images=[A])
+    output = transformers.ColQwen2ForRetrieval.from_pretrained(retriever.folder)(**page, position_ids=positions)
+    np.testing.assert_allclose(retriever.embed(A), output.embeddings[0].detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3-reranker", "qwen3-vl-reranker"])
+def test_a_rerankers_default_prompt_outranks_the_instruction_in_its_template(model, name, tmp_path):
+    retriever, _ = model(name)
+    folder = shutil.copytree(retriever.folder, tmp_path / "copy")
+    config = {"prompts": {"query": "Find text."}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(config))
+    found = ids(Renderer(Checkpoint.find(str(folder))), query="Why?", document="So.")
+    assert found == expected(retriever, retriever.pair_prompt("Why?", "So.", "Find text."))
 
 
 def test_an_instruction_takes_the_form_that_the_model_knows(model):
@@ -232,6 +268,16 @@ def test_a_score_template_from_the_flag_gets_strings_as_in_vllm(model):
     assert ids(flagged, query="a", document="b") == expected(retriever, "Judge D:b Q:a")
     with pytest.raises(StartupError, match="query or document"):
         Renderer(renderer.checkpoint, Settings("", chat_template=said % "user"))
+
+
+@pytest.mark.parametrize("name", ["qwen3-reranker", "qwen3-vl-reranker", "colqwen2"])
+def test_a_chat_template_from_the_flag_leaves_the_prompts_of_queries_alone(model, name):
+    retriever, renderer = model(name)
+    settings = Settings("", chat_template=model("qwen3-vl-embedding")[1].checkpoint.chat_template)
+    flagged = Renderer(renderer.checkpoint, settings)
+    (check_reranker if name in RERANKERS else check_embedder)(retriever, flagged)
+    prompt = flagged.render(for_renderer([("user", "Hi")])).prompt
+    assert list(prompt.token_ids) == expected(retriever, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
 
 
 @pytest.mark.parametrize("name", ["qwen3-embedding", "qwen3-vl-embedding", "colqwen2"])
