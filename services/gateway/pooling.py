@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from foveal.checkpoint.pooling import Kind
-from foveal.errors import ContextTooLong, FovealError, InvalidRequest, Overloaded
+from foveal.errors import ContextTooLong, FovealError, InvalidRequest
 from foveal.records import Chat, GenerateRequest, Message, Part, RenderRequest, Retrieval, item_id
 from foveal.resources.cancellation import raise_if_cancelled
 from foveal.rpc.threads import off_loop_if_large
@@ -17,9 +17,9 @@ from foveal.services.gateway.admission import AdmissionTicket
 from foveal.services.gateway.concurrency.pacing import PROMPTS_AT_ONCE, take_turn
 from foveal.services.gateway.concurrency.task_groups import for_each
 from foveal.services.gateway.inputs.bounds import prompt_characters
-from foveal.services.gateway.inputs.intake import size_of
 from foveal.services.gateway.model_kinds import check_task
 from foveal.services.gateway.pipeline import Pipeline, Prepared
+from foveal.services.gateway.pooling_calls import PoolingCalls, media_bytes
 from foveal.services.gateway.pooling_intake import BatchIntake
 from foveal.services.gateway.pooling_request import Input, Pooled, PoolingRequest, Results, Role, Score
 from foveal.services.gateway.request import check_inputs
@@ -27,10 +27,10 @@ from foveal.settings import MIB
 
 T = TypeVar("T")
 
-_CALLS_AT_ONCE = 64  # Of one request's, to the LLM. Its other prompts wait in the gateway.
-_BYTES_AT_ONCE = 128 * MIB  # Of media in those calls. Each call for a PDF's page carries the whole file.
 INPUT_COST = 32  # Checking an input takes about as long as parsing this many bytes.
 _TOKEN_BYTES = 40  # The memory of one token id in a tuple.
+_POSITION_BYTES = 8  # Of a RoPE position. Most are small numbers, which Python shares.
+_PART_BYTES = 500  # Of the records of a part or an item.
 _ROWS_AT_ONCE = 256  # Of a query, in one product with a document.
 
 
@@ -48,6 +48,7 @@ class Pooler:
         )
         self._scope = b""
         self._limit = 0
+        self._held = 0
         self._prompt_tokens = 0
         self._cached_tokens = 0
 
@@ -67,6 +68,10 @@ class Pooler:
                 "a query for each document.",
                 "documents",
             )
+        assert self._pipeline.pooling
+        if self._pipeline.pooling.kind is Kind.SCORE:  # A lone query or document goes to the renderer with every pair.
+            pairs = max(len(queries), len(documents))
+            self._check_room(sum(pairs * _size(side[0]) for side in (queries, documents) if len(side) < pairs))
 
     async def embed(self, inputs: Sequence[Input], role: Role = "input", number_bytes: int = 4) -> Results[Pooled]:
         """What the model makes of each input. Use `check_task` first if only one vector for each will do.
@@ -107,7 +112,7 @@ class Pooler:
                 raise InvalidRequest(message, (document if query.prompt is None else query).origin or None)
             parts = tuple(_shifted(part, len(query.media)) for part in document.parts)
             pair = Input(query.parts + parts, query.media + document.media, origin=document.origin)
-            self._pipeline.intake.check([replace(item, page=0) for item in pair.media])
+            self._check_items(pair)
             return await self._render(pair, replace(self._request.retrieval, query=query.parts, document=parts))
 
         async def read(_: int, pooled: Pooled) -> Score:
@@ -150,7 +155,11 @@ class Pooler:
         if self._ticket:
             check_inputs(len(inputs), param)
         for given in inputs:
-            if given.media:
+            self._check_items(given)
+
+    def _check_items(self, given: Input) -> None:
+        if given.media:
+            with _naming(given.origin):
                 self._pipeline.intake.check([replace(item, page=0) if item.page else item for item in given.media])
 
     async def _take(self, operation: str, inputs: Sequence[Input]) -> list[Input]:
@@ -159,12 +168,15 @@ class Pooler:
         self._pipeline.begin_pooling(operation, request.adapter, sum(len(given.media) for given in inputs))
         self._limit = await self._pipeline.backend.max_model_len()
         self._scope = await self._pipeline.cache_scope(request.cache_salt, request.tenant)
-        intake = BatchIntake(self._pipeline, self._scope, request.client)
+        intake = BatchIntake(self._pipeline, self._scope, request.client, self._ticket)
         taken = []
         for given in inputs:
             if given.media:
                 await take_turn(request.client, request.group)
-            taken.append(await intake.take(given) if given.media else given)
+                with _naming(given.origin):
+                    given = await intake.take(given)
+                self._hold(_PART_BYTES * len(given.media))
+            taken.append(given)
         return taken
 
     async def _prepare(self, inputs: Sequence[Input], role: Role) -> list[Prepared]:
@@ -190,9 +202,11 @@ class Pooler:
                 render, retrieval=None, text=given.prompt, add_special_tokens=special, max_model_len=self._limit + 1
             )
         with _naming(given.origin):
+            self._check_media_bytes(given)
             await self._check_length(given, retrieval)
             rendered = await self._pipeline.render_with_expansions(self._scope, render)
-        self._hold(_TOKEN_BYTES * len(rendered.prompt.token_ids))
+        positions = rendered.prompt.positions.values if rendered.prompt.positions else ()
+        self._hold(_TOKEN_BYTES * len(rendered.prompt.token_ids) + _POSITION_BYTES * len(positions))
         generate = GenerateRequest(
             rendered.prompt,
             given.media,
@@ -223,11 +237,14 @@ class Pooler:
 
     async def _run(self, prepared: Sequence[Prepared], use: Callable[[int, Pooled], Awaitable[T]]) -> list[T]:
         """Send the prompts to the LLM, a bounded number at a time, and give each result to `use` as it arrives."""
+        size = INPUT_COST * sum(1 + len(each.generate.media) for each in prepared)
+        calls = await off_loop_if_large(size, PoolingCalls, self._pipeline, prepared)
+        at_once = calls.admit(self._ticket) if self._ticket else self._pipeline.settings.max_choices
 
         async def run(index: int) -> T:
             await take_turn(self._request.client, self._request.group)
             with _naming(prepared[index].origin):
-                response = await self._pipeline.pool(prepared[index])
+                response = await calls.send(index)
             assert response.pooled
             token_ids = prepared[index].generate.prompt.token_ids
             self._prompt_tokens += len(token_ids)
@@ -236,28 +253,31 @@ class Pooler:
             await off_loop_if_large(values.size // 64, _check_finite, values)
             return await use(index, Pooled(values, token_ids, response.cached_tokens))
 
-        return await for_each(len(prepared), self._admit([each.generate for each in prepared]), run)
-
-    def _admit(self, calls: Sequence[GenerateRequest]) -> int:
-        """How many of the calls may run at once. A server that is nearly full runs fewer, and does not refuse."""
-        if not self._ticket:
-            return self._pipeline.settings.max_choices
-        largest = sorted(calls, key=_media_bytes, reverse=True)
-        count = min(len(calls), _CALLS_AT_ONCE, self._pipeline.settings.max_choices)
-        while count > 1:
-            try:
-                if sum(map(_media_bytes, largest[:count])) <= _BYTES_AT_ONCE:
-                    self._ticket.cover(largest[:count])
-                    return count
-            except Overloaded:
-                pass
-            count //= 2
-        self._ticket.cover(largest[:1])
-        return 1
+        return await for_each(len(prepared), at_once, run)
 
     def _hold(self, size: int) -> None:
+        """Count memory that the request's work takes. Unlike its body, that has no other limit if it is alone."""
         if self._ticket:
+            self._held += size
+            self._check_room(self._held)
             self._ticket.take_bytes(size)
+
+    def _check_room(self, size: int) -> None:
+        if self._ticket and size > (limit := self._pipeline.settings.max_buffered_mb) * MIB:
+            raise InvalidRequest(
+                f"The request's prompts would together take more than {limit} MiB (--max-buffered-mb), since each has "
+                "its own copy of what they share, such as a query. Send fewer inputs, or shorter ones."
+            )
+
+    def _check_media_bytes(self, given: Input) -> None:
+        """A prompt may name one item many times, and its call has a copy for each. A chat pays for each as it comes."""
+        settings = self._pipeline.settings
+        limit = settings.max_request_mb + (settings.max_fetch_mb or settings.max_request_mb)
+        if self._ticket and media_bytes(given.media) > limit * MIB:
+            raise InvalidRequest(
+                f"The input's media take more than {limit} MiB (--max-request-mb and --max-fetch-mb together). An "
+                "item counts each time that it is used."
+            )
 
     def _reserve_reply(self, prepared: Sequence[Prepared], number_bytes: int) -> None:
         """The reply's size is known from its prompts, so one that cannot fit is refused before the model runs."""
@@ -320,8 +340,9 @@ def _retrieval(given: Input, role: Role, options: Retrieval) -> Retrieval:
     if isinstance(given.prompt, tuple):
         return replace(options, token_ids=given.prompt)
     if isinstance(given.prompt, Chat):
-        if role == "input":
-            return replace(options, chat=given.prompt)
+        if role == "input":  # The renderer takes an instruction among the chat's variables from there.
+            is_variable = "instruction" in given.prompt.template_variables
+            return replace(options, chat=given.prompt, instruction=None if is_variable else options.instruction)
         *system, user = given.prompt.messages or (Message("", ()),)
         instruction = [part.text for message in system for part in message.parts]
         if [message.role for message in (*system, user)] not in (["user"], ["system", "user"]) or None in instruction:
@@ -332,6 +353,10 @@ def _retrieval(given: Input, role: Role, options: Retrieval) -> Retrieval:
     if role == "query":
         return replace(options, query=parts)
     return replace(options, document=parts) if role == "document" else replace(options, input=parts)
+
+
+def _size(given: Input) -> int:
+    return sum(_PART_BYTES + len(part.text or "") for part in given.parts)
 
 
 def _shifted(part: Part, items: int) -> Part:
@@ -350,8 +375,3 @@ def _distinct(prepared: Sequence[Prepared]) -> tuple[list[Prepared], list[int]]:
         if indices[-1] == len(distinct):
             distinct.append(each)
     return distinct, indices
-
-
-def _media_bytes(call: GenerateRequest) -> int:
-    files = {item.content_hash: len(item.file or b"") for item in call.media if item.page}
-    return sum(files.values()) + sum(size_of(item) for item in call.media if not item.page)

@@ -40,13 +40,15 @@ def served(name, folders, *flags):
 
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
-    with served("qwen3-vl-embedding", tmp_path_factory, "--max-reply-mb", 2, "--max-concurrent-requests", 16) as stack:
+    flags = "--runner", "pooling", "--max-reply-mb", 2, "--max-concurrent-requests", 16
+    with served("qwen3-vl-embedding", tmp_path_factory, *flags) as stack:
         yield stack
 
 
 @pytest.fixture(scope="module")
 def reranker(tmp_path_factory):
-    with served("qwen3-vl-reranker", tmp_path_factory) as stack:
+    limits = "--max-request-mb", 2, "--max-buffered-mb", 8, "--uuid-cache-mb", 0, "--pdf-cache-mb", 0
+    with served("qwen3-vl-reranker", tmp_path_factory, *limits) as stack:
         yield stack
 
 
@@ -105,6 +107,13 @@ def test_dimensions_an_instruction_and_the_form_of_base64_apply(embedder):
     close(np.frombuffer(base64.b64decode(item["embedding"]), ">f4"), expected)
     (item,) = answer(embedder, "/v1/embeddings", input=QUERY, embed_dtype="float16", **options)["data"]
     np.testing.assert_allclose(np.frombuffer(base64.b64decode(item["embedding"]), ">f2"), expected, atol=1e-3)
+
+
+def test_an_instruction_among_the_templates_variables_reaches_every_form(embedder):
+    expected = embedder.reference.embed(QUERY, instruction="Find a city.")
+    for options in ({}, {"input_type": "query"}):
+        options["chat_template_kwargs"] = {"instruction": "Find a city."}
+        close(embed(embedder, [user(text_part(QUERY)), QUERY], extra_body=options), [expected] * 2)
 
 
 def test_a_picture_gives_one_vector_in_each_form_that_can_hold_it(embedder):
@@ -181,6 +190,15 @@ def test_a_long_input_is_refused_by_its_place_unless_it_may_be_cut(embedder):
         ("/v1/embeddings", {"input": [{"image": "AAAA"}]}, "input[0].image", "image at input[0].image"),
         ("/v1/embeddings", {"messages": user({"type": "text"})}, "messages[0].content[0].text", "required"),
         ("/v1/embeddings", {"messages": user(text_part("a")) * 2, "input_type": "query"}, "messages", "one user"),
+        ("/v1/embeddings", {"input": "a", "task": "retrieval.query"}, "task", "Set input_type"),
+        ("/v1/embeddings", {"input": "a", "padding": "max_length"}, "padding", "do_not_pad"),
+        ("/v1/embeddings", {"input": ["a", user(*[image_part("data:;base64,AA")] * 257)]}, "input[1]", "257 images"),
+        (
+            "/v1/embeddings",
+            {"messages": user(text_part("a")), "input_type": "query", "chat_template_kwargs": {"a": 1}},
+            "chat_template_kwargs",
+            "no input_type",
+        ),
         ("/pooling", {"input": [[1] * 500] * 4, "task": "token_embed"}, None, "--max-reply-mb"),
         ("/score", {"queries": ["a", "b"], "documents": ["a"] * 3}, "documents", "2 queries and 3 documents"),
         ("/score", {"text_1": "a", "data_2": "b"}, "queries", "text_1 and text_2"),
@@ -282,6 +300,34 @@ def test_a_reranker_encodes_a_page_once_however_many_queries_it_meets(reranker):
     for query in TEXTS:
         answer(reranker, "/v1/rerank", query=query, documents=[document])
     assert list(work() - before) == [1, 1]
+
+
+def test_pages_are_scored_by_a_server_that_keeps_no_uuid_and_no_pdf(reranker):
+    scans = [noise(40, 50, seed) for seed in range(3)]
+    later = [{"type": "file", "file": {"page": number}, "uuid": "scans"} for number in (2, 3)]
+    documents = [{"content": [part]} for part in (page(pdf(*scans), 1, uuid="scans"), *later)]
+    alone = [{"content": [page(pdf(scan), None)]} for scan in scans]
+    close(scores(reranker, queries=QUERY, documents=documents), scores(reranker, queries=QUERY, documents=alone))
+
+
+LARGE_PICTURE = {"type": "image_url", "image_url": image_part(noise(400, 400))["image_url"], "uuid": "large"}
+
+
+@pytest.mark.parametrize(
+    ("query", "documents", "words"),
+    [
+        ("long " * 100_000, ["a"] * 20, "--max-buffered-mb"),  # Its text is too much to send to the renderer so often.
+        ("long " * 100, ["a"] * 600, "--max-buffered-mb"),  # Its tokens are too many to hold so often.
+        ("a", {"content": [LARGE_PICTURE, *[{"type": "image_url", "uuid": "large"}] * 9]}, "4 MiB (--max-request-mb"),
+    ],
+    ids=["text", "tokens", "media"],
+)
+def test_a_small_request_that_repeats_something_large_is_refused(reranker, query, documents, words):
+    before = reranker.counters("llm")["steps"]
+    response = post(reranker, "/v1/rerank", query=query, documents=documents, truncate_prompt_tokens=-1)
+    assert response.status_code == 400
+    assert words in response.json()["error"]["message"]
+    assert reranker.counters("llm")["steps"] == before
 
 
 def test_a_url_that_many_documents_give_is_fetched_once(reranker):

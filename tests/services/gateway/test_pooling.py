@@ -3,13 +3,15 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from foveal.records import Media, Modality, Part
+from foveal.errors import FileNeeded
+from foveal.records import GenerateRequest, Header, Media, Modality, Part, Prompt
 from foveal.services.gateway.inputs import intake
-from foveal.services.gateway.pipeline import Pipeline
+from foveal.services.gateway.pipeline import Pipeline, Prepared
 from foveal.services.gateway.pooling import max_sim
+from foveal.services.gateway.pooling_calls import PoolingCalls
 from foveal.services.gateway.pooling_intake import BatchIntake
 from foveal.services.gateway.pooling_request import Input
-from foveal.settings import Settings
+from foveal.settings import MIB, Settings
 from support.images import noise, saved
 
 
@@ -34,3 +36,47 @@ def test_an_item_that_many_inputs_share_is_hashed_once(smolvlm, monkeypatch):
     taken = asyncio.run(take())
     assert len(described) == len({item.content_hash for item in taken}) == 2
     assert [(i.file, i.origin, i.low_detail) for i in taken] == [(i.file, i.origin, i.low_detail) for i in given]
+
+
+async def test_the_clips_of_a_video_share_one_probe(smolvlm):
+    probed = []
+
+    async def probe(item, *_):
+        probed.append(item)
+        return Header(8, 8, (0, 1, 2), 3)
+
+    batch = BatchIntake(Pipeline(smolvlm, Settings(""), SimpleNamespace(probe=probe)), b"", b"")
+    for start in range(3):
+        clip = Media(Modality.VIDEO, file=b"video", options={"start": start})
+        assert (await batch.take(Input(media=(clip,)))).media[0].options == {"start": start}
+    assert len(probed) == 1
+
+
+async def test_a_uuid_keeps_its_item_when_another_request_gives_it_to_a_different_one(smolvlm):
+    pipeline = Pipeline(smolvlm, Settings(""), SimpleNamespace(probe=None))
+    batches = [BatchIntake(pipeline, b"", b"") for _ in range(2)]
+    files = [saved(noise(8, 8, seed)) for seed in range(2)]
+
+    async def take(batch, file=None):
+        return (await batch.take(Input(media=(Media(Modality.IMAGE, file=file, uuid="report"),)))).media[0].file
+
+    assert [await take(*pair) for pair in zip(batches, files, strict=True)] == files
+    assert [await take(batch) for batch in batches] == files
+
+
+async def test_pages_that_find_an_encoder_without_their_pdf_share_a_few_deliveries():
+    file, deliveries = bytes(32 * MIB), []
+
+    async def pool(prepared):
+        (item,) = prepared.generate.media
+        if not (item.file or deliveries):
+            await asyncio.sleep(0)
+            raise FileNeeded("")
+        await asyncio.sleep(0)
+        deliveries.extend(filter(None, [item.file]))
+        return item.page
+
+    pages = [Media(Modality.IMAGE, file=file, page=number) for number in range(1, 65)]
+    calls = PoolingCalls(SimpleNamespace(pool=pool), [Prepared(GenerateRequest(Prompt(()), (x,)), None) for x in pages])
+    assert await asyncio.gather(*map(calls.send, range(64))) == list(range(1, 65))
+    assert len(deliveries) == 4  # As many as fit in 128 MiB.

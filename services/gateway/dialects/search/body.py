@@ -30,6 +30,7 @@ class SearchBody(Body):
     truncation_side: Literal["right", "left"] = "right"
     use_activation: bool | None = None
     normalize: bool | None = None  # vLLM's older name for it.
+    padding: Literal["do_not_pad"] | None = None  # vLLM can also pad, which would change the result.
     cache_salt: str = ""
     mm_processor_kwargs: Annotated[dict[str, bool | int | float], Field(max_length=64)] = {}
     chat_template_kwargs: Annotated[Json, Field(max_length=64)] = {}
@@ -47,10 +48,13 @@ class SearchBody(Body):
 
     def request(self, has_chat: bool = False) -> PoolingRequest:
         """The options that every route has. Only a conversation has a template to take `chat_template_kwargs`."""
-        variables = {} if has_chat else self.chat_template_kwargs
+        variables = self.chat_template_kwargs
         instruction = variables.get("instruction", self.instruction)
-        if variables.keys() - {"instruction"} or not isinstance(instruction, str | None):
-            message = "Without messages, chat_template_kwargs takes only an instruction, which is a string."
+        if (variables.keys() - {"instruction"} and not has_chat) or not isinstance(instruction, str | None):
+            message = (
+                "chat_template_kwargs takes an instruction, which is a string. Its other keys are only for messages "
+                "with no input_type."
+            )
             raise InvalidRequest(message, "chat_template_kwargs")
         return PoolingRequest(
             PoolingParams(use_activation=self.normalize if self.use_activation is None else self.use_activation),

@@ -15,7 +15,7 @@ from foveal.errors import InvalidRequest
 from foveal.records import Chat
 from foveal.resources.cancellation import raise_if_cancelled
 from foveal.services.gateway.dialects import Json
-from foveal.services.gateway.dialects.objects import LIST, MESSAGES
+from foveal.services.gateway.dialects.objects import LIST, MESSAGES, not_served
 from foveal.services.gateway.dialects.search.body import SearchBody, SearchJob, usage
 from foveal.services.gateway.dialects.search.inputs import (
     Inputs,
@@ -75,6 +75,7 @@ class EmbeddingsBody(SearchBody):
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = False
     continue_final_message: bool = False
+    task: Annotated[Any, not_served("Set input_type to query or document, or use /pooling.")] = None  # Jina's.
 
     @property
     def needs(self) -> Task:
@@ -94,7 +95,7 @@ class EmbeddingsBody(SearchBody):
         given = each_input(self.messages, "messages") if self.input is None else each_input(self.input, "input")
         chat = Chat((), self.add_generation_prompt, self.continue_final_message, (), self.chat_template_kwargs)
         inputs = Inputs.read(given, chat)
-        request = self.request(any(isinstance(each.prompt, Chat) for each in inputs.items))
+        request = self.request(not self.input_type and any(isinstance(each.prompt, Chat) for each in inputs.items))
         params = replace(request.params, dimensions=self.dimensions)
         retrieval = replace(request.retrieval, add_special_tokens=self.add_special_tokens)
         return SearchJob(replace(request, params=params, retrieval=retrieval), inputs)
