@@ -41,7 +41,7 @@ paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".pd
 if not paths:
     sys.exit(f"There is no PDF in {folder}.")
 
-llm = LLM(args.model)
+llm = LLM(args.model, max_pdf_pages=10_000)  # The default, 256, is for PDFs that go in one prompt.
 index = {}  # Each page's vectors, by its file's name and its number.
 for path in paths:
     name = repr(str(path.relative_to(folder)))  # A name may hold characters that a terminal would obey.

@@ -92,6 +92,12 @@ def test_metadata_gives_the_times_and_says_whether_to_sample():
     assert header({}).frame_times == (0, 1)
 
 
+def test_a_start_and_an_end_go_with_frames_a_file_or_a_uuid():
+    videos = items("video", [(video, {"start": np.float32(1), "end": 2}) for video in ([IMAGE], b"file", None)])
+    assert [item.options for item in videos] == [{"start": 1, "end": 2}] * 3
+    assert [(bool(item.raw), item.file) for item in videos] == [(True, None), (False, b"file"), (False, None)]
+
+
 def test_a_sound_becomes_one_channel_of_floats():
     stereo = np.stack([np.full(20, 2**14, np.int16), np.zeros(20, np.int16)])
     for item in items("audio", [(stereo, 8000), (stereo.T, np.int64(8000)), ([0.25] * 20, 8000.0)]):
@@ -143,6 +149,8 @@ def test_embeddings_are_told_apart_and_split_into_items(value, embedding_shape, 
         ("video", [IMAGE, noise(9, 9)], "different sizes"),
         ("video", ([IMAGE], {"fps": 0}), "fps above 0"),
         ("video", ([IMAGE], {"rate": 2}), "unknown metadata 'rate'"),
+        ("video", ([IMAGE], {"start": "1"}), "numbers of seconds"),
+        ("video", (b"file", {"fps": 2}), "only a start and an end"),
         ("audio", np.zeros(99), "their rate"),
         ("audio", (np.zeros((20, 20)), 8000), "has the shape"),
         ("audio", (np.zeros(20, np.uint8), 8000), "int16"),

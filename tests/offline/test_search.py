@@ -15,6 +15,7 @@ from foveal.offline import pooling_batch
 from support.images import image_part, noise, saved, text_part
 from support.pdfs import pdf
 from support.retrievers import REPRESENT, tiny_retriever
+from support.videos import video_file
 
 TEXTS = ["The capital of France is Paris.", "Cats sleep.", "Ünïcödé 猫"]
 QUERY = "Where is Paris?"
@@ -104,6 +105,21 @@ def test_a_video_equals_transformers(embedder):
     assert_close(vectors(embedder.embed({"multi_modal_data": {"video": (frames, {"fps": 2.0})}})), expected)
 
 
+def test_a_videos_start_and_end_mean_what_they_do_in_a_video_part(embedder):
+    frames, clip = [noise(64, 64, seed) for seed in range(8)], {"start": 1, "end": 3}
+    file = video_file(frames, fps=2)
+    url = f"data:video/mp4;base64,{base64.b64encode(file).decode()}"
+    listed = [image_part(frame)["image_url"]["url"] for frame in frames]
+    parts = [
+        {"type": "video_url", "video_url": {"url": url, **clip}},
+        {"type": "video", "video": listed, "fps": 2, **clip},
+    ]
+    videos = [(file, clip), (frames, {"fps": 2, **clip}), file, (frames, {"fps": 2})]
+    results = embedder.embed([{"multi_modal_data": {"video": video}} for video in videos])
+    assert_close(vectors(results[:2]), vectors(embedder.embed([{"content": [part]} for part in parts])))
+    assert all(len(results[n].prompt_token_ids) < len(results[n + 2].prompt_token_ids) for n in range(2))
+
+
 def test_prompts_that_are_written_out_for_vllm_are_not_wrapped_again(embedder):
     reference = embedder.reference
     text = reference.prompt(QUERY)
@@ -129,6 +145,14 @@ def test_a_page_of_a_pdf_is_embedded_as_if_it_were_alone(embedder, tmp_path):
     assert_close(vectors(embedder.embed([*pages[:2], {"content": [part]}])), [*alone, alone[1]])
     with pytest.raises(BadMedia, match=r"prompts\[2\].*the last page is 2"):
         embedder.embed(pages)
+
+
+def test_the_call_for_a_page_does_not_carry_its_pdf(embedder, monkeypatch):
+    services, sent = embedder._runtime.services(), []
+    generate = services.generate
+    monkeypatch.setattr(services, "generate", lambda request: sent.extend(request.media) or generate(request))
+    embedder.embed([{"multi_modal_data": {"image": pdf("One", "Two")}, "page": number} for number in (1, 2)])
+    assert [(item.page, item.file) for item in sent] == [(1, None), (2, None)]
 
 
 def test_each_input_has_its_own_params(embedder):

@@ -21,6 +21,7 @@ _FPS = 1.0  # The frame rate assumed for frames without timestamps, as over HTTP
 _MAX_CHANNELS = 8
 _PCM_SCALES = {torch.int16: 2**15, torch.int32: 2**31}
 _METADATA = ("timestamps", "fps", "frames_indices", "duration", "do_sample_frames")
+_CLIP = ("start", "end")  # These keys of a video's metadata become its options.
 # Keys that vLLM and transformers put in video metadata, which are accepted and ignored.
 _IGNORED_METADATA = ("total_num_frames", "video_backend", "width", "height")
 
@@ -53,6 +54,8 @@ class MediaConverter:
     def convert(self, media: Media, value: Any) -> Media:
         if isinstance(value, Mapping):
             return self._with_extras(media, dict(value))
+        if media.modality is Modality.VIDEO and _is_pair(media, value):
+            return self._with_metadata(media, *value)
         if value is None:  # The item is given only by its uuid.
             return media
         if isinstance(value, bytes | os.PathLike):
@@ -67,7 +70,7 @@ class MediaConverter:
         if media.modality is Modality.IMAGE:
             return replace(media, raw=to_array(pixels(media, value, self.max_pixels)))
         if media.modality is Modality.VIDEO:
-            return self._video(media, *(value if _is_pair(media, value) else (value, {})))
+            return self._video(media, value, {})
         if not _is_pair(media, value):
             raise media.refuse("must be a pair of samples and their rate: (array, 16000).")
         return _audio(media, *value)
@@ -97,6 +100,18 @@ class MediaConverter:
         if media.modality is not Modality.VIDEO or not values or self._is_embeddings(media, values[0]):
             return False
         return isinstance(values[0], Image.Image) or getattr(values[0], "ndim", 0) in (2, 3)
+
+    def _with_metadata(self, media: Media, video: Any, metadata: Mapping[str, Any]) -> Media:
+        given = {name: value for name, value in metadata.items() if value is not None}
+        clip = {name: given.pop(name) for name in _CLIP if name in given}
+        if not all(isinstance(seconds, Real) and not isinstance(seconds, bool) for seconds in clip.values()):
+            raise media.refuse("needs its start and its end as numbers of seconds.")
+        media = replace(media, options={name: float(seconds) for name, seconds in clip.items()})
+        if not isinstance(video, bytes | os.PathLike | str | None):
+            return self._video(media, video, given)
+        if given:
+            raise media.refuse("is a file, which has its own times, so its metadata takes only a start and an end.")
+        return self.convert(media, video)
 
     def _video(self, media: Media, frames: Any, metadata: Any) -> Media:
         if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4) or not len(frames):
