@@ -2,6 +2,7 @@
 
 import io
 import random
+import textwrap
 from itertools import chain, count, islice, product, repeat
 
 import numpy as np
@@ -194,10 +195,36 @@ def scanned_table(seed):
             draw.rectangle((left, top, left + 240, top + pitch), outline="black")
     page = page.rotate(pick.uniform(-1.5, 1.5), Image.Resampling.BICUBIC, fillcolor="white")
     left, top, right, bottom = ImageOps.invert(page).getbbox()
+    place = left * 500 // 1580, top * 500 // 2048, right * 500 // 1580, bottom * 500 // 2048
+    return rows, place, scanned(page, pick, seed)
+
+
+def scanned(page, pick, seed):
     grey = np.asarray(page.filter(ImageFilter.GaussianBlur(pick.random()))) * 0.9
     grey += np.random.default_rng(seed).normal(10, pick.choice([0, 6]), grey.shape)
     Image.fromarray(grey.clip(0, 255).astype(np.uint8)).save(out := io.BytesIO(), "JPEG", quality=70)
-    return rows, (left * 500 // 1580, top * 500 // 2048, right * 500 // 1580, bottom * 500 // 2048), Ink(out.getvalue())
+    return Ink(out.getvalue())
+
+
+def scanned_page(seed):
+    """A table of figures or of zeros, perhaps between paragraphs, and perhaps continued in a second column."""
+    pick = random.Random(seed)
+    size = pick.choice([13, 16, 20, 28])
+    pitch, width = round(size * pick.choice([1.15, 1.4, 2])), pick.choice([5 * size, 140])
+    halves, prose, ruled = pick.choice([1, 1, 2]), pick.choice([0, 300, 600]), pick.random() < 0.5
+    height, most = pick.randrange(4, (1800 - 2 * prose) // pitch), pick.choice([1, 1000, 1000])
+    rows = [[f"{pick.randrange(most) / 10}" for _ in range(4)] for _ in range(halves * height)]
+    page = Image.new("L", (1580, 2048), "white")
+    draw = ImageDraw.Draw(page)
+    for first in (100, 100 + prose + (height + 2) * pitch):
+        for top in range(first, first + prose - pitch, pitch):
+            draw.text((150, top), textwrap.wrap(" ".join(pick.choices(WORDS, k=60)), 2400 // size)[0], font_size=size)
+    for (row, cells), column in product(enumerate(rows), range(4)):
+        left, top = 150 + row // height * (4 * width + 80) + width * column, 100 + prose + pitch * (row % height)
+        draw.text((left + size / 2, top + pitch / 2), cells[column], font_size=size, anchor="lm")
+        if ruled:
+            draw.rectangle((left, top, left + width, top + pitch), outline="black")
+    return rows, scanned(page.rotate(pick.uniform(-1.5, 1.5), Image.Resampling.BICUBIC, fillcolor="white"), pick, seed)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -213,6 +240,33 @@ def test_a_table_in_a_scan_survives_and_one_that_runs_on_costs_under_300_tokens(
         assert len(tokenizer.encode(detector.text[len(true) :]).ids) < 300
 
 
+ROW_FORMATS = {
+    "Markdown": lambda cells: f"| {' | '.join(cells)} |\n",
+    "HTML": lambda cells: f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>",
+    "LaTeX": lambda cells: " & ".join(cells) + " \\\\\n",
+}
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_without_boxes_a_table_survives_and_one_that_runs_on_costs_under_300_tokens(tokenizer, seed):
+    rows, scan = scanned_page(seed)
+    write = list(ROW_FORMATS.values())[seed % len(ROW_FORMATS)]
+    true = f"{OPENING}\n\n" + "".join(map(write, rows))
+    assert feed(tokenizer, PageLoopDetector("", scan, is_patient=True), f"{true}\n{OPENING}")[0] is None
+    for more in (FIGURES, ZEROS):
+        detector = PageLoopDetector("", scan, is_patient=True)
+        loop, _ = feed(tokenizer, detector, true + "".join(map(write, more * 5)))
+        assert loop.is_certain
+        assert loop.start >= len(true) - 2 * len(write(rows[-1]))
+        assert len(tokenizer.encode(detector.text[len(true) :]).ids) < 300
+
+
+def test_without_boxes_rows_with_leaders_are_not_taken_for_prose(tokenizer):
+    page = ink([f"Part {number}{' .' * 90} {number * 7}" for number in range(40)])
+    answer = "".join(f"| Part {number} | {number * 7} |\n" for number in range(40))
+    assert feed(tokenizer, PageLoopDetector("", page, is_patient=True), answer)[0] is None
+
+
 def test_a_deep_outline_survives_if_the_text_layer_has_it(tokenizer):
     assert feed(tokenizer, PageLoopDetector("\n".join(OUTLINE), ink(OUTLINE)), "\n".join(OUTLINE))[0] is None
 
@@ -223,8 +277,12 @@ def test_a_deep_outline_survives_if_the_text_layer_has_it(tokenizer):
         element("text", "of the " * 2000, box(3)),
         element("otsl", "<fcel>Name<fcel>Date<nl>" + "<ecel><ecel><nl>" * 500, (50, 40, 450, 140)),
         "".join(islice(LOOPS["lines that grow"](), 60)),
+        element("text", "of the " * 2000, (50, 40, 450, 490)),
+        "of the " * 2000,
+        ", ".join(map(str, range(2000))),
+        "Total\n" * 2000,
     ],
-    ids=["a phrase", "blank rows", "lines that grow"],
+    ids=["a phrase", "blank rows", "lines that grow", "in a large box", "without a box", "counting", "a short line"],
 )
 def test_a_loop_that_comes_again_in_a_second_reading_costs_under_300_tokens(tokenizer, text):
     loop, wasted = feed(tokenizer, PageLoopDetector("", ink(PROSE), is_patient=True), text)

@@ -7,8 +7,9 @@ then judged by the best evidence there is: its boxes, the PDF's text layer, and 
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise, takewhile
 from statistics import fmean
 
 from foveal.cli.convert.ink import Ink
@@ -22,7 +23,8 @@ _MOST_COLUMNS = 100
 _MOST_ROWS = 200  # From the top of a page to its bottom.
 _TOKENS_IN_A_LINE = 20  # Of the lowest lines, of which a real one takes several.
 _TOKENS_ACROSS_THE_PAGE = 180  # In one line of small print, with a token for each character.
-_SPARE_TOKENS = 150  # What an element may have beyond the lines that are counted in its box.
+_SPARE_TOKENS = 150  # What an element may have beyond the lines that are counted in the picture.
+_TOKENS_OF_A_REFRAIN = 250  # How long a phrase may repeat in one paragraph, with no evidence for it.
 _GROWING_LINES = 6  # Hardly any outline is so deep.
 # What leaders and rules are drawn with. In a table, a leader may run on through cell after cell.
 _FILLER = re.compile(r"[\s.·•∙⋅…‥_=~*\u2010-\u2015\u2500-]+|<fcel>")
@@ -161,9 +163,10 @@ class PageLoopDetector:
         is_regular = repeat.is_exact or self._counts_evenly(repeat, tail)
         if boxes and is_regular:
             return self._loop(repeat)
-        times = (len(self._symbols) - repeat.start) // repeat.period
         lines = sum(bool(_LINE_END.fullmatch(symbol.text)) for symbol in unit)
         is_figures = not is_regular and lines and (has_cells or not any(symbol.kind == "word" for symbol in unit))
+        if not boxes and (loop := self._past_its_room(repeat, has_cells, bool(lines), is_regular)):
+            return loop
         if is_figures:
             room = 3 * self._ink.most_lines  # A page may have three tables side by side.
         elif lines:
@@ -171,35 +174,58 @@ class PageLoopDetector:
         elif has_cells:
             room = _MOST_COLUMNS
         else:
-            room = self._ink.most_lines * _TOKENS_IN_A_LINE // sum(symbol.tokens for symbol in unit)
-        if not boxes and (loop := self._past_its_box(repeat, has_cells, bool(lines))):
-            return loop
-        if times > room:
+            room = self._ink.most_lines * _TOKENS_IN_A_LINE // _tokens(unit)
+        if (len(self._symbols) - repeat.start) // repeat.period > room:
             return self._loop(repeat)
         # Any table of figures has rows of one shape. It is in doubt only if a text layer that has the rest lacks it.
         if is_figures and self._share_in_layer(0, repeat.start, in_order=False) < 0.7:
             return None
         return None if self._is_patient else Loop(self._loop(repeat).start, is_certain=False)
 
-    def _past_its_box(self, repeat: _Repeat, has_cells: bool, has_lines: bool) -> Loop | None:
-        """A loop if the table or the paragraph that repeats has more lines than the picture has in its box."""
-        if not self._boxes or (has_cells and not has_lines):
+    def _past_its_room(self, repeat: _Repeat, has_cells: bool, has_lines: bool, is_regular: bool) -> Loop | None:
+        """A loop if the table or the paragraph that repeats has outgrown its box or, without one, the page."""
+        box = self._boxes[-1] if self._boxes and self._boxes[-1][0] < repeat.start else None
+        if has_lines:
+            return self._rows_past_box(*box) if box else self._rows_past_page(repeat, has_cells)
+        if has_cells:
             return None
-        start, (left, top, right, bottom) = self._boxes[-1]
-        if not (start < repeat.start and (room := self._ink.lines_in((left, top, right, bottom)))):
-            return None
-        if not has_lines:
-            tokens = sum(symbol.tokens for symbol in self._symbols[start:])
-            is_past = tokens > room * (right - left) * _TOKENS_ACROSS_THE_PAGE + _SPARE_TOKENS
-            return self._loop(repeat) if is_past else None
-        starts = [start, *(index for index in self._line_starts if index > start)]
-        rows = [self._symbols[begin:end] for begin, end in pairwise(starts)]
-        # A blank row leaves no line in the picture, so only the box's height bounds those.
-        written = [row for row in rows if any(symbol.kind in ("word", "number") for symbol in row)]
-        for extra in (written[room:], rows[int(abs(bottom - top) * _MOST_ROWS) + 1 :]):
-            if sum(symbol.tokens for row in extra for symbol in row) > _SPARE_TOKENS:
-                return Loop(extra[0][0].start)
+        repeats = self._symbols[repeat.start + repeat.period :]
+        # In one paragraph, only figures truly repeat for long, as in a listing, and only a box can vouch for them.
+        is_listing = box and any(symbol.kind == "number" for symbol in repeats)
+        if is_regular and not is_listing and _tokens(repeats) > _TOKENS_OF_A_REFRAIN:
+            return self._loop(repeat)
+        if box and (room := self._ink.lines_in(box[1])):
+            start, (left, _, right, _) = box
+            if _tokens(self._symbols[start:]) > room * (right - left) * _TOKENS_ACROSS_THE_PAGE + _SPARE_TOKENS:
+                return self._loop(repeat)
         return None
+
+    def _rows_past_box(self, start: int, box: Box) -> Loop | None:
+        if not (room := self._ink.lines_in(box)):
+            return None
+        rows = self._rows_from(start)
+        # A blank row leaves no line in the picture, so only the box's height bounds those.
+        most_rows = int(abs(box[3] - box[1]) * _MOST_ROWS) + 1
+        return _too_many([row for row in rows if _filled_cells(row)][room:]) or _too_many(rows[most_rows:])
+
+    def _rows_past_page(self, repeat: _Repeat, has_cells: bool) -> Loop | None:
+        """Count the rows that repeat, and those before them in their table that fill as many cells."""
+        rows = [row for row in self._rows_from(repeat.start)[1:] if _filled_cells(row)]
+        if not rows:
+            return None
+        cells = min(map(_filled_cells, rows))
+        if has_cells:
+            before = [row for row in self._rows_from(0) if row[0].start < rows[0][0].start]
+            table = takewhile(lambda row: any(_CELL.fullmatch(symbol.text) for symbol in row), reversed(before))
+            rows[:0] = reversed([row for row in table if _filled_cells(row) == cells])
+        characters = max(sum(len(symbol.text) for symbol in row if symbol.kind != "markup") for row in rows)
+        room = self._ink.rows_like(cells, characters) or self._ink.lines_in((0, 0, 1, 1))
+        return _too_many(rows[room:]) if room else None
+
+    def _rows_from(self, start: int) -> list[list[Symbol]]:
+        """The finished lines. The first begins at `start`."""
+        starts = [start, *(index for index in self._line_starts if index > start)]
+        return [self._symbols[begin:end] for begin, end in pairwise(starts)]
 
     def _repeated_boxes(self, repeat: _Repeat) -> list[tuple[Box, list[Box], Box]]:
         """The last few boxes of repeated text, each with all the boxes before it and the box of the text's twin."""
@@ -250,6 +276,20 @@ class PageLoopDetector:
         ):
             end += period
         return Loop(self._symbols[end].start)
+
+
+def _tokens(symbols: Iterable[Symbol]) -> int:
+    return sum(symbol.tokens for symbol in symbols)
+
+
+def _filled_cells(row: list[Symbol]) -> int:
+    """How many of a row's cells have a word or a number. A line of text is one cell."""
+    cells = groupby(row, lambda symbol: bool(_CELL.fullmatch(symbol.text)))
+    return sum(any(symbol.kind in ("word", "number") for symbol in cell) for _, cell in cells)
+
+
+def _too_many(extra_rows: list[list[Symbol]]) -> Loop | None:
+    return Loop(extra_rows[0][0].start) if sum(map(_tokens, extra_rows)) > _SPARE_TOKENS else None
 
 
 def _has_grown(line: str, before: str) -> bool:
