@@ -66,7 +66,7 @@ async def _stream(
 async def serve(settings: Settings, checkpoint: Checkpoint) -> None:
     encoders = ReplicaPool("encoder", checkpoint.fingerprint, settings)
     async_engine = AsyncEngine(checkpoint, settings, partial(encode, encoders, Buffers()))
-    if not (settings.skip_tokenizer_init or checkpoint.pooling):
+    if checkpoint.generates and not settings.skip_tokenizer_init:
         async_engine.grammars.preload()
     engine = async_engine.engine
     server = GrpcServer("llm", settings, checkpoint.fingerprint, [encoders])

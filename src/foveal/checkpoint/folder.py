@@ -261,6 +261,11 @@ class Checkpoint:
         """What the model returns in place of text, or None for a chat model."""
         return Pooling.of(self)
 
+    @property
+    def generates(self) -> bool:
+        """Whether the model gives text, perhaps as well as vectors or scores."""
+        return not self.pooling or self.pooling.generates
+
     def is_served(self, tensor: str) -> bool:
         """Whether any service may load this tensor. Those for speech output and multi-token prediction are not."""
         return not tensor.startswith((*_SPEECH_MODELS, _DRAFT_MODEL))

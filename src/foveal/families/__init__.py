@@ -101,14 +101,14 @@ class Family:
         if name := self._built_in_name:
             checkpoint_checks.check_decoder_config(self.checkpoint, name)
         pooling = self.checkpoint.pooling
-        generates = not pooling or pooling.generates
+        generates = self.checkpoint.generates
         weights = replace(weights, bits=int4_bits(self.checkpoint.text_config), makes_logits=generates)
         decoder: Decoder = import_module(f"{self.package}.model").load_decoder(self.checkpoint, weights)
         if weights.shard.share.index == 0:  # The other shards read neither the embeddings nor the head.
             if pooling:
                 pooler = import_module("foveal.layers.pooler").Pooler  # It imports torch.
                 decoder.pooler = pooler(self.checkpoint, pooling, decoder, weights)
-            else:
+            if generates:
                 checkpoint_checks.warn_of_missing_head(self.checkpoint, decoder)
             if name:
                 checkpoint_checks.warn_of_unread_tensors(self.checkpoint, name, weights, "decoder")

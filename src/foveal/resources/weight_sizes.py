@@ -47,7 +47,7 @@ class WeightSizes:
         self._checkpoint = checkpoint
         self._weights = _served_weights(checkpoint)
         tables = [name for name in self._weights if name.endswith("embed_tokens.weight")]
-        if checkpoint.pooling and not checkpoint.pooling.generates:  # It loads no LM head.
+        if not checkpoint.generates:  # It loads no LM head.
             self._weights = {name: each for name, each in self._weights.items() if not name.endswith("lm_head.weight")}
         elif tables and not any(name.endswith("lm_head.weight") for name in self._weights):
             table = self._weights[tables[0]]

@@ -48,7 +48,7 @@ def run(settings: Settings) -> None:
         if needs_tokenizer:
             with _noting(refusals):
                 renderer = Renderer(checkpoint, settings)
-                if not checkpoint.pooling:
+                if checkpoint.generates:
                     _row("Chat", _chat_format(renderer))
         with _noting(refusals):
             memory = estimate(replace(checkpoint, outline=_outline(checkpoint, settings, refusals)), settings)
