@@ -121,6 +121,11 @@ def test_a_checkpoint_in_a_chat_models_layout_also_generates_unless_a_flag_asks_
             check_task(checkpoint.pooling, "generate")
 
 
+def test_an_embedder_that_was_saved_without_its_untied_head_does_not_generate(models, copy):
+    config = found(models["qwen3-vl-embedding"].folder).json("config.json") | {"tie_word_embeddings": False}
+    assert not found(copy("qwen3-vl-embedding", {"config.json": config})).generates
+
+
 @pytest.mark.parametrize(
     ("files", "reason"),
     [

@@ -238,6 +238,7 @@ def _qwen3_vl(name, folder):
     arguments = {"add_generation_prompt": True}
     if name == "qwen3-vl-embedding":
         _rewrite_tensors(folder)
+        _edit(folder, "config.json", tie_word_embeddings=True)
         _append_end_token(folder)
         head = None
         files = {

@@ -176,14 +176,17 @@ def why_only_chat(checkpoint: "Checkpoint") -> str | None:
 
 def _can_generate(checkpoint: "Checkpoint") -> bool:
     """Whether the weights are laid out as a chat model's. They count as such until they are downloaded."""
-    if checkpoint.adapter or checkpoint.json("config.json").get("model_type") == "colqwen2":
+    config = checkpoint.json("config.json")
+    if checkpoint.adapter or config.get("model_type") == "colqwen2":
         return False
     if checkpoint.is_gguf or (checkpoint.outline is None and not checkpoint.has_weights):
         return True
     try:
-        return not any(name.startswith(_NOT_FOR_CHAT) for name in checkpoint.tensors)
+        names = checkpoint.tensors
     except ValueError:  # Loading the weights explains a damaged file.
         return False
+    lacks_head = config.get("tie_word_embeddings") is False and not any("lm_head." in name for name in names)
+    return not (lacks_head or any(name.startswith(_NOT_FOR_CHAT) for name in names))
 
 
 def _kind(flags: PoolingFlags, asked: Position | None, modules: Modules, config: dict[str, Any]) -> Kind | None:
