@@ -13,7 +13,7 @@ import uvloop
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
-from benchmarks.client import HOST, Failed
+from benchmarks.client import HOST, Failed, Reply
 from benchmarks.entrants import NAMES, Setup
 from benchmarks.live import MODEL
 from benchmarks.live.session import Session, new_frame
@@ -23,7 +23,7 @@ from foveal.checkpoint import Checkpoint
 
 _HELD = 32  # Frames that a question is about.
 _QUESTIONS_A_ROUND = 5
-_PEERS = ("llama", "vllm")
+_PEERS = {"llama": ["--image-max-tokens", "64"], "vllm": []}  # With flags for as few tiles as each can make.
 _ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
 _SLOWDOWN, _LEAD, _SHARE, _GROWTH = 2, 10, 0.7, 0.1
 
@@ -38,7 +38,7 @@ def live(setup: Setup, results: Results) -> list[Verdict]:
             results.add("live", {"text": text, "question": session.first_token(_new_question())})
     for key in (key for key in _PEERS if key in setup.entrants and not setup.entrant(key).missing):
         try:
-            results.add("live", {key: _peers_first_token(key, frames, setup)})
+            results.add("live", _time_peer(key, frames, setup))
         except Failed as error:
             results.fail("live", [key], str(error))
     return [*_first_token(results), *_steady(setup, results)]
@@ -59,14 +59,24 @@ def _session(server: Server) -> Iterator[Session]:
         raise Failed(f"the session broke ({error!r})") from None
 
 
-def _peers_first_token(key: str, frames: list[str], setup: Setup) -> float:
-    """The first question fills the peer's caches, and is not timed."""
-    parts = [{"url": frame} for frame in frames]
-    with serving(setup.entrant(key), replace(setup, limit=setup.limit * _HELD)) as server:
+def _time_peer(key: str, frames: list[str], setup: Setup) -> dict[str, float]:
+    """The first token on frames that an earlier question has cached, and once the oldest gives way to a new one."""
+    entrant = setup.entrant(key)
+    entrant = replace(entrant, command=[*entrant.command, *_PEERS[key]])
+    with serving(entrant, replace(setup, limit=setup.limit * _HELD)) as server:
         server.resume()
-        asks = (server.client.ask(*parts, _new_question(), tokens=4, fields=_ONE_TILE) for _ in range(1 + setup.rounds))
-        _, *replies = map(uvloop.run, asks)
-    return median(reply.first_token for reply in replies)
+
+        def ask(urls: list[str]) -> Reply:
+            parts = [{"url": url} for url in urls]
+            return uvloop.run(server.client.ask(*parts, _new_question(), tokens=4, fields=_ONE_TILE))
+
+        first, *again = (ask(frames) for _ in range(1 + setup.rounds * _QUESTIONS_A_ROUND))
+        moved = ask([*frames[1:], new_frame()])
+    return {
+        key: median(reply.first_token for reply in again),
+        f"{key}, one frame later": moved.first_token,
+        f"{key}, prompt tokens": first.prompt_tokens,
+    }
 
 
 def _first_token(results: Results) -> Iterator[Verdict]:
@@ -85,19 +95,25 @@ def _first_token(results: Results) -> Iterator[Verdict]:
         yield Verdict(subject, target, "no peer finished", None)
 
 
+def _tower_rate(setup: Setup) -> float:
+    command = [sys.executable, "-m", "benchmarks.live.tower", str(setup.folder), *setup.flags]
+    return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
 def _steady(setup: Setup, results: Results) -> Iterator[Verdict]:
     """The rate is taken between two truncations, so that it covers whole cycles of filling and dropping."""
-    command = [sys.executable, "-m", "benchmarks.live.tower", str(setup.folder), *setup.flags]
-    tower = float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     truncations: list[tuple[int, float]] = []  # The frames so far, and the time.
     memory, dropped = [], 0
+    frames = [new_frame() for _ in range(setup.frames)]  # Made beforehand, since that would take the server's cores.
+    before = _tower_rate(setup)
     with serving(setup.foveal("live-steady"), setup) as server, _session(server) as session:
-        for count, _ in enumerate(session.prefilled(new_frame() for _ in range(setup.frames)), 1):
+        for count, _ in enumerate(session.prefilled(iter(frames)), 1):
             if session.truncated > dropped:
                 dropped = session.truncated
                 truncations.append((count, time.perf_counter()))
             if count in (setup.frames // 10, setup.frames):
                 memory.append(server.resident_memory())
+    tower = (before + _tower_rate(setup)) / 2  # A shared machine's speed drifts.
     results.add("live", {"tower": tower, "early GB": memory[0], "late GB": memory[1]})
     measured, met = "under two truncations", None
     if len(truncations) > 1:

@@ -13,7 +13,7 @@ from foveal.media.header import describe
 from foveal.records import EncodeRequest, Media, Modality
 from foveal.settings import Settings
 
-_FRAMES = 12
+_FRAMES = 64
 
 
 async def _rate(settings: Settings) -> float:

@@ -25,7 +25,8 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
             buffer_writer = BufferWriter(record.buffer)
             async with aclosing(self.encoder.encode(record)) as responses:
                 async for response in responses:
-                    await write(wire.to_message(buffer_writer.put(response), encoder_pb2.EncodeResponse))
+                    if not record.cache_only:
+                        await write(wire.to_message(buffer_writer.put(response), encoder_pb2.EncodeResponse))
 
     async def Probe(
         self, request: encoder_pb2.ProbeRequest | uploads.Upload, context: Any

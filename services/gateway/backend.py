@@ -10,6 +10,7 @@ from functools import partial
 from foveal.errors import BadMedia, FileNeeded, NotFound
 from foveal.records import (
     Chat,
+    EncodeRequest,
     ExpandRequest,
     Expansion,
     GenerateRequest,
@@ -90,6 +91,16 @@ class GrpcBackend:
         cost = size_of(request.media) // _BYTES_PER_COST
         message = await off_loop_if_large(cost, wire.to_message, request, encoder_pb2.ProbeRequest)
         return await self.encoders.call(message, partial(by_hash, media.content_hash), payloads)
+
+    async def encode_ahead(self, request: EncodeRequest) -> None:
+        """Have an item encoded and cached, by the encoder that an LLM will ask for it."""
+        request, payloads = uploads.detach(replace(request, cache_only=True))
+        cost = size_of(request.media) // _BYTES_PER_COST
+        message = await off_loop_if_large(cost, wire.to_message, request, encoder_pb2.EncodeRequest)
+        choose = partial(by_hash, request.media.content_hash)
+        async with aclosing(self.encoders.stream(lambda: message, choose, payloads)) as responses:
+            async for _ in responses:  # An encoder of an older release sends the embeddings too.
+                pass
 
     async def expand(self, request: ExpandRequest) -> Expansion:
         header = request.media.header

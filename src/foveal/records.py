@@ -247,13 +247,15 @@ class Run:
 
 def runs_of(indices: Iterable[int]) -> tuple[Run, ...]:
     """Group ascending indices into runs of consecutive ones."""
-    runs: list[list[int]] = []
+    runs = []
+    start = end = 0
     for index in indices:
-        if runs and sum(runs[-1]) == index:
-            runs[-1][1] += 1
-        else:
-            runs.append([index, 1])
-    return tuple(Run(*run) for run in runs)
+        if index != end:
+            if end > start:
+                runs.append(Run(start, end - start))
+            start = index
+        end = index + 1
+    return (*runs, Run(start, end - start)) if end > start else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -496,6 +498,7 @@ class EncodeRequest:
     client: bytes = b""
     place: int = 0
     buffer: SharedBuffer | None = None
+    cache_only: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -172,8 +172,8 @@ def test_without_truncation_a_full_session_refuses_items(gateway):
 @pytest.mark.parametrize("skips", [True, False])
 def test_waiting_frames_give_way_to_the_newest(tiny_stack, skips):
     with live(tiny_stack, skip_frames=skips) as session:
-        with frozen(tiny_stack, "llm"):
-            names = [session.send(frame(seed)) for seed in range(5)]
+        with frozen(tiny_stack, "encoder"):
+            names = [session.send(frame(500 + 10 * skips + seed)) for seed in range(5)]
             question = session.send(QUESTION)
             late = session.send(frame(5))
             session.connection.response.cancel()  # Its error shows that the server has read all the above.
@@ -183,11 +183,44 @@ def test_waiting_frames_give_way_to_the_newest(tiny_stack, skips):
         assert session.held[-4:-1] == [names[4], question, late]
 
 
+def test_the_tower_takes_one_frame_ahead_of_the_llm_and_no_more(tiny_stack):
+    def encoded():
+        return tiny_stack.counters("encoder")["tiles_encoded"]
+
+    with live(tiny_stack) as session:
+        session.add(frame(600))
+        before = encoded()
+        with frozen(tiny_stack, "llm"):
+            names = []
+            for count in (1, 2):
+                names.append(session.send(frame(600 + count)))
+                eventually(lambda count=count: encoded() == before + count)
+            names += [session.send(frame(seed)) for seed in range(603, 607)]
+            session.wait_until_read()
+        done = [session.until("conversation.item.done").item.id for _ in range(3)]
+        assert done == [*names[:2], names[-1]]
+        assert session.dropped == dict.fromkeys(names[2:-1], "skipped")
+        assert encoded() == before + 3
+
+
+def test_a_frame_that_fails_does_not_fail_the_one_behind_it(tiny_stack):
+    with live(tiny_stack, skip_frames=False) as session:
+        with frozen(tiny_stack, "llm"):
+            cut = session.send(frame(image=saved(noise(64, 64, 610))[:2000]))
+            good = session.send(frame(611))
+            while session.until("conversation.item.added").item.id != good:
+                pass
+        assert session.until("error").error.code == "invalid_media"
+        assert session.until("conversation.item.done").item.id == good
+        assert (session.held, session.dropped) == ([good], {cut: "failed"})
+        session.check_answer(tiny_stack)
+
+
 @pytest.mark.parametrize("cancels_first", [True, False])
 def test_asking_again_at_each_frame_builds_no_backlog(tiny_stack, cancels_first):
     with live(tiny_stack) as session:
-        with frozen(tiny_stack, "llm"):
-            names = [session.send(frame(20)), session.send(frame(21))]
+        with frozen(tiny_stack, "encoder"):
+            names = [session.send(frame(520 + cancels_first)), session.send(frame(21))]
             for seed in range(22, 27):
                 session.connection.response.create()
                 if cancels_first:

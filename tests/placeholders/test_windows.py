@@ -13,6 +13,7 @@ from foveal.formats.mistral import MistralTokenizer
 from foveal.placeholders import windows
 from foveal.placeholders.budget import prompt_budget
 from foveal.placeholders.codec import Codec
+from foveal.placeholders.repeats import encode_repeats_once
 from support.llava import llama_tokenizer
 from support.mistral import SHIPPED, save_tekken
 
@@ -61,6 +62,23 @@ def test_stitched_windows_equal_one_call_and_fit_a_context_with_no_token_to_spar
         whole = codec.encode(text, opening)
         with prompt_budget(len(whole.ids) + 1):
             assert codec.encode_prompt(text, opening) == whole
+
+
+@pytest.mark.parametrize("opening", [True, False])
+def test_runs_of_a_control_token_are_counted_without_being_read_and_equal_one_call(codec, opening):
+    control = next(text for text in codec.controls.values() if text.startswith("<"))
+    draw = random.Random(0)
+    for _ in range(40):
+        bits = draw.choices([*BITS, control, control, "<b>", "<", ">", "[x]"], k=12)
+        text = "".join(bit * draw.choice([1, 2, 7, 8, 9, 64]) for bit in bits)
+        whole = codec.encode(text, opening)
+        with prompt_budget(len(whole.ids) + 1):
+            assert codec.encode_prompt(text, opening) == whole
+        with prompt_budget(len(whole.ids)), pytest.raises(ContextTooLong):
+            codec.encode_prompt(text, opening)
+    read = []
+    tokens = encode_repeats_once(lambda text: read.append(text) or codec.encode(text), control * 5000, lambda _: True)
+    assert (len(tokens.ids), read) == (len(codec.encode(control * 5000).ids), [control * 3])
 
 
 def test_a_word_that_is_split_by_how_it_ends_keeps_its_ids(codec, small_windows):

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from foveal.errors import InvalidRequest
 from foveal.placeholders.budget import current_budget
+from foveal.placeholders.repeats import encode_repeats_once
 from foveal.placeholders.rules import Content, Ids
 from foveal.placeholders.windows import WINDOW, Tokens, encode_in_windows
 
@@ -31,6 +32,7 @@ class Codec:
         added = self.full.get_added_tokens_decoder().items()
         # Added tokens that are only white space merge with their neighbours as text does, so they are not controls.
         self.controls = {number: token.content for number, token in added if token.content.strip()}
+        self._plain_repeats: dict[str, bool] = {}
         self.newline = self.full.encode("\n", add_special_tokens=False).ids
 
         probe = self.full.encode("a", add_special_tokens=True)
@@ -44,7 +46,14 @@ class Codec:
         """Like `encode`, but counts against the prompt's budget, and raises as soon as the prompt cannot fit."""
         if len(text) > WINDOW:
             self._check_words(text)
-        return encode_in_windows(partial(self.encode, literal=literal), text, opening)
+        encode = partial(encode_in_windows, partial(self.encode, literal=literal), opening=opening)
+        return encode(text) if literal else encode_repeats_once(encode, text, self._repeats_plainly)
+
+    def _repeats_plainly(self, text: str) -> bool:
+        """Whether `text` is a control token, of which a run is just that token again and again."""
+        if text not in self._plain_repeats and (token := self.full.token_to_id(text)) in self.controls:
+            self._plain_repeats[text] = self.encode(text * 4).ids == (token,) * 4
+        return self._plain_repeats.get(text, False)
 
     def _check_words(self, text: str) -> None:
         """Refuse a text that has too many words to fit. Counting them is far quicker than tokenizing them."""

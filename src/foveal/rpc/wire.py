@@ -42,16 +42,28 @@ def given_fields(message: Message, kind: type) -> dict[str, Any]:
     return given
 
 
-def _plain(value: Any) -> Any:
+def _plain(record: Any) -> dict[str, Any]:
     """A record as nested dicts and lists, which a message's constructor accepts."""
-    if dataclasses.is_dataclass(value):
-        hints = _hints(type(value))
-        return {name: (_to_json if hint == Options else _plain)(getattr(value, name)) for name, hint in hints.items()}
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
-        return [_plain(item) for item in value]
-    return bytes(value) if isinstance(value, memoryview) else value
+    fields = ((name, write, getattr(record, name)) for name, write in _writers(type(record)))  # type: ignore[arg-type]
+    return {name: write(value) if write else value for name, write, value in fields if value is not None}
+
+
+@cache
+def _writers(kind: type) -> list[tuple[str, Callable[[Any], Any] | None]]:
+    return [(name, _writer(hint)) for name, hint in _hints(kind).items()]
+
+
+def _writer(hint: Any) -> Callable[[Any], Any] | None:
+    """The function that converts a value of the type `hint` for a message's constructor, if it needs one."""
+    if hint == Options:
+        return _to_json
+    if get_origin(hint) is UnionType:
+        (hint,) = set(get_args(hint)) - {NoneType, memoryview}
+    if get_origin(hint) is dict and (write_value := _writer(get_args(hint)[1])):
+        return lambda values: {key: write_value(value) for key, value in values.items()}
+    if get_origin(hint) is tuple and (write := _writer(get_args(hint)[0])):
+        return lambda values: list(map(write, values))
+    return _plain if dataclasses.is_dataclass(hint) else bytes if hint is bytes else None
 
 
 def _to_json(options: Options) -> str:
@@ -89,7 +101,7 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
         (hint,) = set(get_args(hint)) - {NoneType, memoryview}
     if get_origin(hint) is tuple:
         read = _reader(get_args(hint)[0])
-        return lambda values: tuple(map(read, values))
+        return tuple if read in (int, float) else lambda values: tuple(map(read, values))
     if dataclasses.is_dataclass(hint):
         return partial(to_record, kind=hint)  # type: ignore[arg-type]
     return partial(_member, hint) if issubclass(hint, Enum) else hint

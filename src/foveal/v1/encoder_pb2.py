@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from foveal.v1 import media_pb2 as foveal_dot_v1_dot_media__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66oveal/v1/encoder.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\"\xd5\x01\n\rEncodeRequest\x12\x1f\n\x05media\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Media\x12\x1d\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.foveal.v1.Plan\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\r\n\x05start\x18\x04 \x01(\r\x12\x10\n\x03\x65nd\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x63lient\x18\x06 \x01(\x0c\x12\r\n\x05place\x18\x07 \x01(\r\x12\'\n\x06\x62uffer\x18\x08 \x01(\x0b\x32\x17.foveal.v1.SharedBufferB\x06\n\x04_end\"C\n\x0cSharedBuffer\x12\x0f\n\x07process\x18\x01 \x01(\r\x12\x12\n\ndescriptor\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"{\n\x0e\x45ncodeResponse\x12$\n\nembeddings\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Array\x12\x11\n\x04tile\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x08\x12\x17\n\x0f\x62ytes_in_buffer\x18\x04 \x01(\rB\x07\n\x05_tile\"g\n\x0cProbeRequest\x12\x1f\n\x05media\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Media\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63lient\x18\x03 \x01(\x0c\x12\x11\n\tthumbnail\x18\x04 \x01(\x08\"h\n\rProbeResponse\x12!\n\x06header\x18\x01 \x01(\x0b\x32\x11.foveal.v1.Header\x12!\n\x05pages\x18\x02 \x03(\x0b\x32\x12.foveal.v1.PdfPage\x12\x11\n\tthumbnail\x18\x03 \x01(\x0c\"k\n\rExpandRequest\x12\x1f\n\x05media\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Media\x12\x14\n\x0c\x61mong_others\x18\x02 \x01(\x08\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63lient\x18\x04 \x01(\x0c\"9\n\x0e\x45xpandResponse\x12\'\n\texpansion\x18\x01 \x01(\x0b\x32\x14.foveal.v1.Expansion2\xcc\x01\n\x0e\x45ncoderService\x12?\n\x06\x45ncode\x12\x18.foveal.v1.EncodeRequest\x1a\x19.foveal.v1.EncodeResponse0\x01\x12:\n\x05Probe\x12\x17.foveal.v1.ProbeRequest\x1a\x18.foveal.v1.ProbeResponse\x12=\n\x06\x45xpand\x12\x18.foveal.v1.ExpandRequest\x1a\x19.foveal.v1.ExpandResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66oveal/v1/encoder.proto\x12\tfoveal.v1\x1a\x15\x66oveal/v1/media.proto\"\xe9\x01\n\rEncodeRequest\x12\x1f\n\x05media\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Media\x12\x1d\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.foveal.v1.Plan\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\r\n\x05start\x18\x04 \x01(\r\x12\x10\n\x03\x65nd\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x63lient\x18\x06 \x01(\x0c\x12\r\n\x05place\x18\x07 \x01(\r\x12\'\n\x06\x62uffer\x18\x08 \x01(\x0b\x32\x17.foveal.v1.SharedBuffer\x12\x12\n\ncache_only\x18\t \x01(\x08\x42\x06\n\x04_end\"C\n\x0cSharedBuffer\x12\x0f\n\x07process\x18\x01 \x01(\r\x12\x12\n\ndescriptor\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\x0c\"{\n\x0e\x45ncodeResponse\x12$\n\nembeddings\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Array\x12\x11\n\x04tile\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\x08\x12\x17\n\x0f\x62ytes_in_buffer\x18\x04 \x01(\rB\x07\n\x05_tile\"g\n\x0cProbeRequest\x12\x1f\n\x05media\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Media\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63lient\x18\x03 \x01(\x0c\x12\x11\n\tthumbnail\x18\x04 \x01(\x08\"h\n\rProbeResponse\x12!\n\x06header\x18\x01 \x01(\x0b\x32\x11.foveal.v1.Header\x12!\n\x05pages\x18\x02 \x03(\x0b\x32\x12.foveal.v1.PdfPage\x12\x11\n\tthumbnail\x18\x03 \x01(\x0c\"k\n\rExpandRequest\x12\x1f\n\x05media\x18\x01 \x01(\x0b\x32\x10.foveal.v1.Media\x12\x14\n\x0c\x61mong_others\x18\x02 \x01(\x08\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63lient\x18\x04 \x01(\x0c\"9\n\x0e\x45xpandResponse\x12\'\n\texpansion\x18\x01 \x01(\x0b\x32\x14.foveal.v1.Expansion2\xcc\x01\n\x0e\x45ncoderService\x12?\n\x06\x45ncode\x12\x18.foveal.v1.EncodeRequest\x1a\x19.foveal.v1.EncodeResponse0\x01\x12:\n\x05Probe\x12\x17.foveal.v1.ProbeRequest\x1a\x18.foveal.v1.ProbeResponse\x12=\n\x06\x45xpand\x12\x18.foveal.v1.ExpandRequest\x1a\x19.foveal.v1.ExpandResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,19 +33,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foveal.v1.encoder_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ENCODEREQUEST']._serialized_start=62
-  _globals['_ENCODEREQUEST']._serialized_end=275
-  _globals['_SHAREDBUFFER']._serialized_start=277
-  _globals['_SHAREDBUFFER']._serialized_end=344
-  _globals['_ENCODERESPONSE']._serialized_start=346
-  _globals['_ENCODERESPONSE']._serialized_end=469
-  _globals['_PROBEREQUEST']._serialized_start=471
-  _globals['_PROBEREQUEST']._serialized_end=574
-  _globals['_PROBERESPONSE']._serialized_start=576
-  _globals['_PROBERESPONSE']._serialized_end=680
-  _globals['_EXPANDREQUEST']._serialized_start=682
-  _globals['_EXPANDREQUEST']._serialized_end=789
-  _globals['_EXPANDRESPONSE']._serialized_start=791
-  _globals['_EXPANDRESPONSE']._serialized_end=848
-  _globals['_ENCODERSERVICE']._serialized_start=851
-  _globals['_ENCODERSERVICE']._serialized_end=1055
+  _globals['_ENCODEREQUEST']._serialized_end=295
+  _globals['_SHAREDBUFFER']._serialized_start=297
+  _globals['_SHAREDBUFFER']._serialized_end=364
+  _globals['_ENCODERESPONSE']._serialized_start=366
+  _globals['_ENCODERESPONSE']._serialized_end=489
+  _globals['_PROBEREQUEST']._serialized_start=491
+  _globals['_PROBEREQUEST']._serialized_end=594
+  _globals['_PROBERESPONSE']._serialized_start=596
+  _globals['_PROBERESPONSE']._serialized_end=700
+  _globals['_EXPANDREQUEST']._serialized_start=702
+  _globals['_EXPANDREQUEST']._serialized_end=809
+  _globals['_EXPANDRESPONSE']._serialized_start=811
+  _globals['_EXPANDRESPONSE']._serialized_end=868
+  _globals['_ENCODERSERVICE']._serialized_start=871
+  _globals['_ENCODERSERVICE']._serialized_end=1075
 # @@protoc_insertion_point(module_scope)

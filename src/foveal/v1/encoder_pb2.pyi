@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("media", "plan", "cache_scope", "start", "end", "client", "place", "buffer")
+    __slots__ = ("media", "plan", "cache_scope", "start", "end", "client", "place", "buffer", "cache_only")
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class EncodeRequest(_message.Message):
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
+    CACHE_ONLY_FIELD_NUMBER: _ClassVar[int]
     media: _media_pb2.Media
     plan: _media_pb2.Plan
     cache_scope: bytes
@@ -25,7 +26,8 @@ class EncodeRequest(_message.Message):
     client: bytes
     place: int
     buffer: SharedBuffer
-    def __init__(self, media: _Optional[_Union[_media_pb2.Media, _Mapping]] = ..., plan: _Optional[_Union[_media_pb2.Plan, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., client: _Optional[bytes] = ..., place: _Optional[int] = ..., buffer: _Optional[_Union[SharedBuffer, _Mapping]] = ...) -> None: ...
+    cache_only: bool
+    def __init__(self, media: _Optional[_Union[_media_pb2.Media, _Mapping]] = ..., plan: _Optional[_Union[_media_pb2.Plan, _Mapping]] = ..., cache_scope: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., client: _Optional[bytes] = ..., place: _Optional[int] = ..., buffer: _Optional[_Union[SharedBuffer, _Mapping]] = ..., cache_only: _Optional[bool] = ...) -> None: ...
 
 class SharedBuffer(_message.Message):
     __slots__ = ("process", "descriptor", "secret")

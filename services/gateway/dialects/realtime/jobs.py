@@ -27,7 +27,6 @@ class SessionJobs:
     def __init__(
         self, settings: Settings, monitor: Monitor, ticket: AdmissionTicket, headers: Mapping[str, str], host: str
     ) -> None:
-        self.turn = asyncio.Lock()
         self._settings = settings
         self._monitor = monitor
         self._ticket = ticket

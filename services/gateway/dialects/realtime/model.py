@@ -1,13 +1,14 @@
 """A session's calls to the pipeline. Each is an ordinary chat, so caches, routing and failover are chat's."""
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
 
-from foveal.records import Media, Modality
+from foveal.errors import FovealError
+from foveal.records import EncodeRequest, Media, Modality, Prompt
 from foveal.services.gateway.admission import AdmissionTicket
 from foveal.services.gateway.backend import GrpcBackend
 from foveal.services.gateway.dialects import Sources
@@ -88,7 +89,6 @@ class SessionModel:
         self, model: str, options: AnswerOptions, items: Sequence[HeldItem], ticket: AdmissionTicket
     ) -> tuple[Request, Prepared]:
         chat, media = chat_of(options.instructions, items)
-        pairs = zip(self._prefilled, media, strict=False)
         request = replace(
             self._blank,
             prompt=chat,
@@ -97,13 +97,35 @@ class SessionModel:
             adapter=await self._backend.adapter(model),
             group=ticket.group,
             taken=True,
-            seen_media=len([*takewhile(lambda pair: pair[0] == pair[1].content_hash, pairs)]),
+            seen_media=self._count_prefilled(media),
         )
         return request, await self._pipeline.prepare(request)
 
-    async def prefill(self, prepared: Prepared) -> None:
+    def _count_prefilled(self, media: Sequence[Media]) -> int:
+        pairs = zip(self._prefilled, media, strict=False)
+        return len([*takewhile(lambda pair: pair[0] == pair[1].content_hash, pairs)])
+
+    async def encode(self, prepared: Prepared, item: HeldItem) -> None:
+        """Put an item's embeddings in the encoder's cache. Its prefill meets any error again, and reports it."""
+        call = prepared.generate
+        own = {media.origin for media in item.media}
+        spans = [span for span in call.prompt.spans if call.media[span.media_index].origin in own]
+        with suppress(FovealError):
+            for place, span in enumerate(spans):
+                media = call.media[span.media_index]
+                await self._backend.encode_ahead(
+                    EncodeRequest(media, span.plan, call.cache_scope, client=call.client, place=place)
+                )
+
+    async def prefill(self, prepared: Prepared, ends_in_image: bool) -> None:
         """Generate one token, which leaves the prompt in the prefix cache. It is not an answer, and counts as none."""
-        generate = replace(prepared.generate, sampling=replace(prepared.generate.sampling, max_tokens=1))
+        call = prepared.generate
+        generate = replace(
+            call,
+            prompt=_up_to_last_item(call.prompt) if ends_in_image else call.prompt,
+            sampling=replace(call.sampling, max_tokens=1),
+            seen_media=self._count_prefilled(call.media),
+        )
         stats = current_request_stats.get()
         async with aclosing(self._backend.generate(generate)) as responses:
             async for response in responses:
@@ -115,6 +137,14 @@ class SessionModel:
 
     def answer(self, request: Request, prepared: Prepared) -> AsyncGenerator[Delta, None]:
         return self._pipeline.answer(request, prepared)
+
+
+def _up_to_last_item(prompt: Prompt) -> Prompt:
+    """Leave out the end of the user's turn, whose place the next frame or question takes."""
+    end = prompt.spans[-1].offset + prompt.spans[-1].length
+    if positions := prompt.positions:
+        positions = replace(positions, values=positions.values[: end * positions.axes])
+    return Prompt(prompt.token_ids[:end], prompt.spans, positions)
 
 
 def change(last: HeldItem, frame: HeldItem) -> float:

@@ -37,6 +37,7 @@ from foveal.services.gateway.dialects.realtime.jobs import SessionJobs
 from foveal.services.gateway.dialects.realtime.metrics import SessionMetrics
 from foveal.services.gateway.dialects.realtime.model import SessionModel, change
 from foveal.services.gateway.dialects.realtime.server_events import Outbox, ResponseEvents
+from foveal.services.gateway.dialects.realtime.turns import Advance, Turns
 from foveal.services.gateway.pipeline import Prepared
 from foveal.services.gateway.request import Request
 
@@ -47,7 +48,7 @@ class _WaitingFrame(NamedTuple):
 
 
 class Session:
-    """Only the job that holds `jobs.turn` changes the list of items. Each job uses the options as of its own event."""
+    """Only a job that has a turn changes the list of items. Each job uses the options as of its own event."""
 
     def __init__(
         self, name: str, model_name: str, model: SessionModel, jobs: SessionJobs, metrics: SessionMetrics, depth: int
@@ -56,6 +57,7 @@ class Session:
         self._id = name
         self._model = model
         self._jobs = jobs
+        self._turns = Turns()
         self._metrics = metrics
         self._max_depth = depth
         self._options = SessionOptions(model=model_name)
@@ -108,7 +110,7 @@ class Session:
 
     async def _in_turn(self, event: ClientEvent, size: int, action: Callable[[], None]) -> None:
         async def job() -> None:
-            async with self._jobs.turn:
+            async with self._turns.alone():
                 try:
                     action()
                 except FovealError as error:
@@ -144,7 +146,7 @@ class Session:
         await asyncio.wait([frame.task])  # Its bytes make room for those of the newer frame.
 
     async def _add(self, event: ItemCreate, options: SessionOptions) -> None:
-        async with self._jobs.turn:
+        async with self._turns.pipelined() as advance:
             self._taking = event
             if self._skippable and self._skippable.task is asyncio.current_task():
                 self._skippable = None
@@ -155,12 +157,15 @@ class Session:
                 async with self._jobs.as_request("/v1/realtime:item") as ticket:
                     item = await self._insert(event, options)
                     if item and item.media:
-                        await self._prefill(item, options, ticket)
+                        await self._prefill(item, options, ticket, advance)
+                    elif item:
+                        await advance(asyncio.sleep(0))  # Items are done in order.
             except FovealError as error:
                 self.outbox.refuse(error, event.event_id)
                 self._drop_bad_media(error)
             finally:
-                self._taking = None
+                if self._taking is event:
+                    self._taking = None
             if item and item in self._items:
                 self._announce("done", item)
 
@@ -168,11 +173,7 @@ class Session:
         """Add the item and drop what it displaces. Returns None for a frame that barely changed."""
         if any(item.id == event.item.id for item in self._items):
             raise InvalidRequest(f"The session already has an item {event.item.id}. Choose another id.", "item.id")
-        index = len(self._items)
-        if after := event.previous_item_id:
-            index = 0 if after == "root" else self._items.index(self._find(after, "previous_item_id")) + 1
         item = await self._model.take(event.item, event.item.id)
-        item.is_pinned = item.role == "system" and all(each.is_pinned for each in self._items[:index])
         if event.is_frame and options.min_change:
             item.thumbnail = await self._model.thumbnail(item)
             last = next((each for each in reversed(self._items) if each.media), None)
@@ -180,17 +181,29 @@ class Session:
                 self._report_drop(item.id, "unchanged")
                 return None
         item.tokens = await self._model.count(item.content)
+        limits = await self._model.limits(options)
+        # Nothing is awaited from here on, since the item before may fail its prefill and leave the list.
+        index = len(self._items)
+        if after := event.previous_item_id:
+            index = 0 if after == "root" else self._items.index(self._find(after, "previous_item_id")) + 1
+        item.is_pinned = item.role == "system" and all(each.is_pinned for each in self._items[:index])
         items = [*self._items[:index], item, *self._items[index:]]
-        dropped = overflow(items, await self._model.limits(options), _retention(options), item)
+        dropped = overflow(items, limits, _retention(options), item)
         self._items = items
         self._drop(dropped, "truncated")
         self._announce("added", item)
         return item
 
-    async def _prefill(self, item: HeldItem, options: SessionOptions, ticket: AdmissionTicket) -> None:
+    async def _prefill(
+        self, item: HeldItem, options: SessionOptions, ticket: AdmissionTicket, advance: Advance
+    ) -> None:
+        held = [*self._items]
         _, prepared = await self._prepare_held(options, ticket, item)
+        await advance(self._model.encode(prepared, item))
+        if held != self._items:  # The item before has failed.
+            _, prepared = await self._prepare_held(options, ticket, item)
         try:
-            await self._model.prefill(prepared)
+            await self._model.prefill(prepared, item is self._items[-1] and not isinstance(item.content[-1], str))
         except (BadMedia, Unavailable, Overloaded, DeadlineExceeded):
             raise  # The error names its own item, or is no item's fault.
         except FovealError:
@@ -241,7 +254,7 @@ class Session:
         failure = None
         try:
             async with AsyncExitStack() as stack:
-                async with self._jobs.turn:
+                async with self._turns.alone():
                     ticket = await stack.enter_async_context(self._jobs.as_request("/v1/realtime:response"))
                     await stack.enter_async_context(starting(ticket.client, ticket.group))
                     request, prepared = await self._prepare_response(event.response, options, ticket)
@@ -257,7 +270,7 @@ class Session:
             failure = error
             self.outbox.refuse(error, event.event_id)
             if isinstance(error, BadMedia):
-                async with self._jobs.turn:
+                async with self._turns.alone():
                     self._drop_bad_media(error)
         finally:
             self._response = None
