@@ -181,6 +181,15 @@ class Sequence:
                 return run.offset if (run := self.run_around(position)) else position
         return len(self.token_ids)
 
+    def is_just_before_awaited_item(self, tokens: int) -> bool:
+        """Whether at most so many tokens lie before an item that has been requested, and of which nothing has come.
+
+        They are not worth a step of their own, and go with the item's first embeddings.
+        """
+        if not (self.fetches and (fetch := self.fetches[0]).requested) or fetch.arrived:
+            return False
+        return 0 < fetch.span.embedded[0].offset - self.computed <= tokens
+
     def item_ends(self, start: int, end: int) -> list[int]:
         """The positions after `start`, up to and including `end`, at which an item's embeddings end."""
         ends = self.shared.span_ends
