@@ -97,7 +97,7 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
         ("--pages", 1, 20, "pages that each entrant converts or embeds"),
         ("--memory-pages", 10, 500, "pages whose memory is compared with that of a tenth as many"),
         ("--page-limit", 1, 240, "a converter's seconds a page"),
-        ("--frames", 10, 2000, "frames in the long live session"),
+        ("--frames", 0, 2000, "frames in the long live session, which 0 leaves out"),
     ):
         parser.add_argument(
             flag, type=values.within(int, least), default=default, help=f"{summary} (default: {default})"

@@ -23,8 +23,8 @@ from foveal.checkpoint import Checkpoint
 
 _HELD = 32  # Frames that a question is about.
 _QUESTIONS_A_ROUND = 5
-_PEERS = {"llama": ["--image-max-tokens", "64"], "vllm": []}  # With flags for as few tiles as each can make.
-_ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
+# With flags for as few tiles as each can make. llama.cpp always adds an overview, so it makes two.
+_PEERS = {"llama": ["--image-max-tokens", "64"], "vllm": ["--mm-processor-kwargs", '{"do_image_splitting": false}']}
 _SLOWDOWN, _LEAD, _SHARE, _GROWTH = 2, 10, 0.7, 0.1
 
 
@@ -41,7 +41,7 @@ def live(setup: Setup, results: Results) -> list[Verdict]:
             results.add("live", _time_peer(key, frames, setup))
         except Failed as error:
             results.fail("live", [key], str(error))
-    return [*_first_token(results), *_steady(setup, results)]
+    return [*_first_token(results), *(_steady(setup, results) if setup.frames else ())]
 
 
 def _new_question() -> str:
@@ -68,7 +68,7 @@ def _time_peer(key: str, frames: list[str], setup: Setup) -> dict[str, float]:
 
         def ask(urls: list[str]) -> Reply:
             parts = [{"url": url} for url in urls]
-            return uvloop.run(server.client.ask(*parts, _new_question(), tokens=4, fields=_ONE_TILE))
+            return uvloop.run(server.client.ask(*parts, _new_question(), tokens=4))
 
         first, *again = (ask(frames) for _ in range(1 + setup.rounds * _QUESTIONS_A_ROUND))
         moved = ask([*frames[1:], new_frame()])
@@ -111,10 +111,10 @@ def _steady(setup: Setup, results: Results) -> Iterator[Verdict]:
             if session.truncated > dropped:
                 dropped = session.truncated
                 truncations.append((count, time.perf_counter()))
-            if count in (setup.frames // 10, setup.frames):
+            if count in (max(setup.frames // 10, 1), setup.frames):
                 memory.append(server.resident_memory())
     tower = (before + _tower_rate(setup)) / 2  # A shared machine's speed drifts.
-    results.add("live", {"tower": tower, "early GB": memory[0], "late GB": memory[1]})
+    results.add("live", {"tower": tower, "early GB": memory[0], "late GB": memory[-1]})
     measured, met = "under two truncations", None
     if len(truncations) > 1:
         (first, start), *_, (last, end) = truncations
@@ -122,6 +122,6 @@ def _steady(setup: Setup, results: Results) -> Iterator[Verdict]:
         measured = f"{rate / tower:.0%} ({rate:.3g} of {tower:.3g}), over {len(truncations) - 1} truncations"
         met = rate >= _SHARE * tower
     yield Verdict("Live: steady frames a second", f"{_SHARE:.0%} of the tower's", measured, met)
-    growth = memory[1] / memory[0] - 1
+    growth = memory[-1] / memory[0] - 1
     subject = f"Live: memory after {setup.frames} frames, against {setup.frames // 10}"
-    yield Verdict(subject, f"within {_GROWTH:.0%}", f"{growth:+.1%}, to {memory[1]:.2f} GB", growth <= _GROWTH)
+    yield Verdict(subject, f"within {_GROWTH:.0%}", f"{growth:+.1%}, to {memory[-1]:.2f} GB", growth <= _GROWTH)

@@ -14,7 +14,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from foveal.services.gateway.auth import is_allowed_origin
+from support.conformance import BUILDERS
 from support.gateway import Gateway
+from support.gemma4 import EXPERTS, tiny_gemma4
 from support.images import noise, saved
 from support.qwen import tiny_qwen
 from support.realtime import frame, live, text
@@ -203,6 +205,13 @@ def test_the_tower_takes_one_frame_ahead_of_the_llm_and_no_more(tiny_stack):
         assert encoded() == before + 3
 
 
+@pytest.mark.parametrize("limit", [("--max-concurrent-requests", 1), ("--limit-mm-per-prompt", '{"image": 1}')])
+def test_a_frame_waits_for_the_one_before_it_rather_than_pass_a_limit(tiny_stack, limit):
+    with Gateway(tiny_stack, *limit) as gateway, live(gateway, skip_frames=False) as session:
+        names = [session.send(frame(620 + 10 * len(limit[0]) + seed)) for seed in range(6)]
+        assert [session.until("conversation.item.done").item.id for _ in names] == names
+
+
 def test_a_frame_that_fails_does_not_fail_the_one_behind_it(tiny_stack):
     with live(tiny_stack, skip_frames=False) as session:
         with frozen(tiny_stack, "llm"):
@@ -379,6 +388,22 @@ def test_answers_are_those_of_chat_where_positions_depend_on_the_images_shapes(t
                 assert turn or cached >= 64
             assert set(session.dropped.values()) == {"requested", "truncated"}
         assert "Traceback" not in stack.stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layers", ["sliding windows", "recurrent state"])
+def test_each_frame_is_prefilled_once_whatever_the_layers_keep(layers, tmp_path):
+    model = tiny_gemma4(tmp_path, EXPERTS) if layers == "sliding windows" else BUILDERS["qwen3_5"](folder=tmp_path)
+    with Stack(model.folder, "--dtype", "float32") as stack, live(stack) as session:
+        for seed in range(8):
+            session.add(frame(seed))
+        session.add(QUESTION)
+        usage = session.check_answer(stack).usage
+        assert usage.input_tokens - usage.input_token_details.cached_tokens < 32
+        lengths = re.findall(r"realtime:item 200 .* prompt=(\d+) cached=(\d+)", stack.stderr)
+        prefilled = [int(prompt) - int(cached) for prompt, cached in lengths if int(prompt)]
+        assert len(prefilled) == 8
+        assert max(prefilled) <= prefilled[0] + 4
 
 
 @pytest.mark.exhaustive

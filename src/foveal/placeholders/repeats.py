@@ -9,6 +9,7 @@ from foveal.placeholders.budget import current_budget
 from foveal.placeholders.windows import Tokens
 
 _RUN = re.compile(r"([<\[][^<>\[\]]{1,40}[>\]])\1{7,}+")
+_LONGEST_SEARCHED = 2**20  # Characters. The search cannot be interrupted, and a longer text may be refused sooner.
 _KEPT = 3  # Copies of a run's token. The text beside the run may affect the first and the last.
 
 
@@ -17,7 +18,7 @@ def encode_repeats_once(encode: Callable[[str], Tokens], text: str, repeats_plai
     pieces = []
     cuts = []  # For each run: where its second copy is in the shortened text, a copy's length, and the copies cut.
     done = kept = 0
-    for run in _RUN.finditer(text):
+    for run in _RUN.finditer(text, 0, _LONGEST_SEARCHED):
         if repeats_plainly(run[1]):
             size = len(run[1])
             pieces.append(text[done : run.start() + _KEPT * size])

@@ -243,6 +243,7 @@ def test_a_table_in_a_scan_survives_and_one_that_runs_on_costs_under_300_tokens(
 ROW_FORMATS = {
     "Markdown": lambda cells: f"| {' | '.join(cells)} |\n",
     "HTML": lambda cells: f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>",
+    "indented HTML": lambda cells: "<tr>\n" + "".join(f"  <td>{cell}</td>\n" for cell in cells) + "</tr>\n",
     "LaTeX": lambda cells: " & ".join(cells) + " \\\\\n",
 }
 
@@ -259,6 +260,19 @@ def test_without_boxes_a_table_survives_and_one_that_runs_on_costs_under_300_tok
         assert loop.is_certain
         assert loop.start >= len(true) - 2 * len(write(rows[-1]))
         assert len(tokenizer.encode(detector.text[len(true) :]).ids) < 300
+
+
+@pytest.mark.parametrize("name", ROW_FORMATS)
+def test_without_boxes_a_table_whose_cells_nearly_touch_survives(tokenizer, name):
+    rows = [row + row[::-1] + row[:2] for row in FIGURES]
+    page = ink([*map(" ".join, rows), "", "7"])
+    assert feed(tokenizer, PageLoopDetector("", page), "".join(map(ROW_FORMATS[name], rows)))[0] is None
+
+
+def test_without_boxes_rows_of_wide_characters_are_not_taken_for_prose(tokenizer):
+    page = ink([*(f"{day} {'W' * 20}" for day in range(1, 31)), "", "7", "8", "9"])  # As wide as 16 Chinese ones.
+    answer = "".join(f"{day}日收到北方仓库的货款并已经入账完毕\n" for day in range(1, 31))
+    assert feed(tokenizer, PageLoopDetector("", page, is_patient=True), answer)[0] is None
 
 
 def test_without_boxes_rows_with_leaders_are_not_taken_for_prose(tokenizer):

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
 
 from foveal.errors import FovealError, Overloaded
@@ -22,7 +22,7 @@ _MAX_WAITING = 1024
 
 
 class SessionJobs:
-    """A task for each event. Tasks take `turn` in the order in which they were started, and cancelling one skips it."""
+    """A task for each event. Tasks ask for their turns in the order of their starts, and cancelling one skips it."""
 
     def __init__(
         self, settings: Settings, monitor: Monitor, ticket: AdmissionTicket, headers: Mapping[str, str], host: str
@@ -58,14 +58,19 @@ class SessionJobs:
             task.cancel()
 
     @asynccontextmanager
-    async def as_request(self, route: str) -> AsyncIterator[AdmissionTicket]:
-        """Admit, limit, count and trace the current task's work as one request."""
+    async def as_request(
+        self, route: str, make_room: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[AdmissionTicket]:
+        """Admit, limit, count and trace the current task's work as one request.
+
+        A full gateway refuses it, unless there is room once `make_room` has waited for the session's other work.
+        """
         with self._monitor.watch(route, self._headers):
             stats = current_request_stats.get()
             stats.client = self._host
             stats.status = "499"  # As for an HTTP request that its client gave up.
             try:
-                with closing(self._ticket.for_request()) as ticket:
+                with closing(await self._admit(make_room)) as ticket:
                     limit_time(self._settings.request_timeout)
                     begin_request(ticket.client)
                     await take_turn(ticket.client, ticket.group)
@@ -78,3 +83,10 @@ class SessionJobs:
                 stats.fail(error)
                 stats.status = str(Body.refusal(error)[0])
                 raise error from None
+
+    async def _admit(self, make_room: Callable[[], Awaitable[None]] | None) -> AdmissionTicket:
+        if make_room:
+            with suppress(Overloaded):
+                return self._ticket.for_request()
+            await make_room()
+        return self._ticket.for_request()

@@ -154,7 +154,7 @@ class Session:
                 self._asked_about = None
             item = None
             try:
-                async with self._jobs.as_request("/v1/realtime:item") as ticket:
+                async with self._jobs.as_request("/v1/realtime:item", self._turns.prefill_ended) as ticket:
                     item = await self._insert(event, options)
                     if item and item.media:
                         await self._prefill(item, options, ticket, advance)
@@ -182,6 +182,8 @@ class Session:
                 return None
         item.tokens = await self._model.count(item.content)
         limits = await self._model.limits(options)
+        if total([*self._items, item]).passed(limits):  # The item before must be done before it can be truncated.
+            await self._turns.prefill_ended()
         # Nothing is awaited from here on, since the item before may fail its prefill and leave the list.
         index = len(self._items)
         if after := event.previous_item_id:
@@ -321,10 +323,11 @@ class Session:
             self._drop(named, "failed")
 
     def _drop(self, items: list[HeldItem], reason: str) -> None:
-        gone = set(items)
-        self._items = [item for item in self._items if item not in gone]
-        for item in items:
-            self._report_drop(item.id, reason)
+        gone, held = set(items), self._items
+        self._items = [item for item in held if item not in gone]
+        for item in held:
+            if item in gone:
+                self._report_drop(item.id, reason)
 
     def _report_drop(self, item_id: str, reason: str) -> None:
         self._metrics.dropped[reason].inc()

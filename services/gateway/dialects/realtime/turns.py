@@ -21,6 +21,11 @@ class Turns:
         async with self._tower, self._prefill:
             yield
 
+    async def prefill_ended(self) -> None:
+        """For the job in the first stage: wait until the job before it has ended."""
+        async with self._prefill:
+            pass
+
     @asynccontextmanager
     async def pipelined(self) -> AsyncIterator[Advance]:
         """Hold the first stage, and give a function that starts the tower's work and waits for the second.

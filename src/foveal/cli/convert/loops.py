@@ -25,6 +25,7 @@ _TOKENS_IN_A_LINE = 20  # Of the lowest lines, of which a real one takes several
 _TOKENS_ACROSS_THE_PAGE = 180  # In one line of small print, with a token for each character.
 _SPARE_TOKENS = 150  # What an element may have beyond the lines that are counted in the picture.
 _TOKENS_OF_A_REFRAIN = 250  # How long a phrase may repeat in one paragraph, with no evidence for it.
+_FEWEST_ROWS = 3  # Fewer short lines may be a heading and a page number, beside rows that look like prose.
 _GROWING_LINES = 6  # Hardly any outline is so deep.
 # What leaders and rules are drawn with. In a table, a leader may run on through cell after cell.
 _FILLER = re.compile(r"[\s.·•∙⋅…‥_=~*\u2010-\u2015\u2500-]+|<fcel>")
@@ -63,6 +64,7 @@ class PageLoopDetector:
         self._boxes: list[tuple[int, Box]] = []  # Each with the index of its last symbol.
         self._coordinates: list[float] = []
         self._line_starts = [0]
+        self._is_in_row = False
         self._unchecked = 0
         self._vouched = 0  # The evidence has shown that the symbols before this one are on the page.
         layer = words(text_layer)
@@ -102,7 +104,9 @@ class PageLoopDetector:
         else:
             self._coordinates = []
             key = self._alphabet.setdefault(symbol.text, chr(min(len(self._alphabet) + 2, sys.maxunicode)))
-        if _LINE_END.fullmatch(symbol.text):
+        if symbol.text.startswith(("<tr", "</tr")):  # HTML may spread a row over many lines.
+            self._is_in_row = symbol.text[1] != "/"
+        if _LINE_END.fullmatch(symbol.text) and not self._is_in_row:
             if self._line_starts[-1] == index:  # Such as the new line after a closing tag.
                 self._line_starts.pop()
             self._line_starts.append(index + 1)
@@ -218,8 +222,11 @@ class PageLoopDetector:
             before = [row for row in self._rows_from(0) if row[0].start < rows[0][0].start]
             table = takewhile(lambda row: any(_CELL.fullmatch(symbol.text) for symbol in row), reversed(before))
             rows[:0] = reversed([row for row in table if _filled_cells(row) == cells])
-        characters = max(sum(len(symbol.text) for symbol in row if symbol.kind != "markup") for row in rows)
-        room = self._ink.rows_like(cells, characters) or self._ink.lines_in((0, 0, 1, 1))
+        # In UTF-8, so that Chinese and Japanese count as wide.
+        texts = ("".join(symbol.text.strip() for symbol in row if symbol.kind != "markup") for row in rows)
+        room = self._ink.rows_like(cells, max(len(text.encode(errors="replace")) for text in texts))
+        if room < _FEWEST_ROWS:
+            room = self._ink.lines_in((0, 0, 1, 1))
         return _too_many(rows[room:]) if room else None
 
     def _rows_from(self, start: int) -> list[list[Symbol]]:
