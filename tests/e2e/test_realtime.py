@@ -399,11 +399,11 @@ def test_each_frame_is_prefilled_once_whatever_the_layers_keep(layers, tmp_path)
             session.add(frame(seed))
         session.add(QUESTION)
         usage = session.check_answer(stack).usage
-        assert usage.input_tokens - usage.input_token_details.cached_tokens < 32
         lengths = re.findall(r"realtime:item 200 .* prompt=(\d+) cached=(\d+)", stack.stderr)
         prefilled = [int(prompt) - int(cached) for prompt, cached in lengths if int(prompt)]
         assert len(prefilled) == 8
         assert max(prefilled) <= prefilled[0] + 4
+        assert usage.input_token_details.cached_tokens >= int(lengths[-1][0]) - 4
 
 
 @pytest.mark.exhaustive
