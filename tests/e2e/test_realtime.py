@@ -390,20 +390,25 @@ def test_answers_are_those_of_chat_where_positions_depend_on_the_images_shapes(t
         assert "Traceback" not in stack.stderr
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("layers", ["sliding windows", "recurrent state"])
+@pytest.mark.parametrize("layers", [pytest.param("sliding windows", marks=pytest.mark.exhaustive), "recurrent state"])
 def test_each_frame_is_prefilled_once_whatever_the_layers_keep(layers, tmp_path):
     model = tiny_gemma4(tmp_path, EXPERTS) if layers == "sliding windows" else BUILDERS["qwen3_5"](folder=tmp_path)
-    with Stack(model.folder, "--dtype", "float32") as stack, live(stack) as session:
+    template = tmp_path / "chat_template.jinja"
+    template.write_text(
+        template.read_text().replace("<think>\n", "{{ '' if enable_thinking is false else '<think>' }}")
+    )
+    with Stack(model.folder, "--dtype", "float32") as stack, live(stack, reasoning={"effort": "none"}) as session:
         for seed in range(8):
             session.add(frame(seed))
         session.add(QUESTION)
-        usage = session.check_answer(stack).usage
+        usage = session.check_answer(stack, reasoning_effort="none").usage
         lengths = re.findall(r"realtime:item 200 .* prompt=(\d+) cached=(\d+)", stack.stderr)
         prefilled = [int(prompt) - int(cached) for prompt, cached in lengths if int(prompt)]
         assert len(prefilled) == 8
         assert max(prefilled) <= prefilled[0] + 4
         assert usage.input_token_details.cached_tokens >= int(lengths[-1][0]) - 4
+        if layers == "recurrent state":  # Its template opens the reasoning, which then takes all the tokens.
+            assert session.respond(reasoning={"effort": "low"}).output[0].content[0].text == ""
 
 
 @pytest.mark.exhaustive

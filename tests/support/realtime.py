@@ -92,13 +92,13 @@ class Live:
             ]
         return messages
 
-    def check_answer(self, stack, instructions=""):
+    def check_answer(self, stack, instructions="", **fields):
         """Ask for a response, which must be that of a chat that shares no cache with the session."""
         response = self.respond()
         (item,) = response.output
         system = [{"role": "system", "content": instructions}] if instructions else []
         messages = system + self.messages(self.held[: self.held.index(item.id)])
-        chat = stack.chat(messages, max_tokens=8, extra_body={"cache_salt": response.id})
+        chat = stack.chat(messages, max_tokens=8, extra_body={"cache_salt": response.id}, **fields)
         assert item.content[0].text == chat.choices[0].message.content != ""
         assert response.usage.input_tokens == chat.usage.prompt_tokens
         return response

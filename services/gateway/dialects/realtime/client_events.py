@@ -86,6 +86,10 @@ class Truncation(Object):
         return {"type": self.type, "retention_ratio": self.retention_ratio, "token_limits": limits}
 
 
+class Reasoning(Object):
+    effort: Short | None = None
+
+
 class AnswerOptions(Object):
     """What a session sets for all its answers, and a response may set for one."""
 
@@ -95,6 +99,7 @@ class AnswerOptions(Object):
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
+    reasoning: Reasoning = Reasoning()
     output_modalities: Annotated[list[str], Field(max_length=2)] = ["text"]
     tools: Annotated[Any, not_served("Use chat completions to call tools.")] = None
     prompt: Annotated[Any, not_served("The server stores no prompts: give instructions.")] = None
@@ -118,6 +123,9 @@ class AnswerOptions(Object):
 
     def sampling(self) -> Json:
         return self.model_dump(include=_SAMPLING, exclude_none=True) | {"max_tokens": self.max_tokens}
+
+    def template_variables(self) -> Json:
+        return {"enable_thinking": effort != "none"} if (effort := self.reasoning.effort) else {}
 
     def updated(self, changes: "AnswerOptions") -> Self:
         """A copy with the fields that `changes` was given. Unknown fields are not kept, so they cannot pile up."""

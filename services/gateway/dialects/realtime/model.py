@@ -91,7 +91,7 @@ class SessionModel:
         chat, media = chat_of(options.instructions, items)
         request = replace(
             self._blank,
-            prompt=chat,
+            prompt=replace(chat, template_variables=options.template_variables()),
             media=media,
             sampling=options.sampling(),
             adapter=await self._backend.adapter(model),

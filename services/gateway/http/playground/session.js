@@ -65,6 +65,7 @@ export class LiveSession {
   ask(text, { maxTokens, temperature }, onText) {
     const input = [message({ type: "input_text", text })];
     const response = { conversation: "none", append_input: true, input, max_output_tokens: maxTokens, temperature };
+    response.reasoning = { effort: "none" }; // A session never sends its reasoning, which would only delay the answer.
     this.#send("response.create", "question", { response });
     const answered = new Promise((resolve, reject) => (this.#question = { onText, resolve, reject }));
     return answered.finally(() => (this.#question = null));

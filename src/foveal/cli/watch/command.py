@@ -44,6 +44,7 @@ def _settings(flags: Namespace, cards: list[Json]) -> Json:
     if cards and "image" not in cards[0].get("modalities", ["image"]):
         raise CommandError(f"{cards[0]['id']} takes no images. Serve a vision-language model.")
     settings = {"type": "realtime", "max_output_tokens": flags.max_tokens, "min_change": flags.min_change}
+    settings["reasoning"] = {"effort": "none"}  # Thinking would use up an answer's few tokens.
     if flags.system:
         settings["instructions"] = flags.system
     return with_defaults("/v1/realtime", settings | flags.fields, cards)
