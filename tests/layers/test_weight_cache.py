@@ -121,13 +121,13 @@ async def test_a_second_encoder_reads_no_matrix_even_for_its_fingerprint(tiny_vl
     plain = Encoder(tiny_vlm, replace(settings, quantization=None))
     assert not entries(folder)
     first = Encoder(tiny_vlm, settings)
+    rounding = Encoder(tiny_vlm, replace(settings, dtype="auto"))  # On a CPU with bfloat16, it packs its own matrices.
     forbid_reading_matrices(monkeypatch)
     second = Encoder(tiny_vlm, settings)
     request = encode_request(tiny_vlm, noise(64, 64), True)
     assert torch.equal(await embeddings(first, request), await embeddings(second, request))
     assert plain.tower_fingerprint == first.tower_fingerprint == second.tower_fingerprint
     assert plain.keys.item(request) != first.keys.item(request) == second.keys.item(request)
-    rounding = Encoder(tiny_vlm, replace(settings, dtype="auto"))
     assert rounding.keys.item(request) != first.keys.item(request)
 
 
