@@ -122,6 +122,16 @@ def test_bfloat16_stays_close_to_float32(case):
     sampling = SamplingParams(temperature=0, max_tokens=2, logprobs=20)
     with LLM(case.checkpoint.folder, dtype="bfloat16", kv_cache_mb=2, state_cache_mb=4, max_model_len=512) as llm:
         results = llm.chat(list(map(for_openai, case.chats.values())), sampling, use_tqdm=False)
-    for result, expected in zip(results, case.first_logprobs, strict=True):
+
+    def is_close(result, expected):
         errors = [entry.logprob - expected[token] for token, entry in result.outputs[0].logprobs[0].items()]
-        assert torch.stack(errors).abs().mean() < 0.2 * expected.std()
+        return torch.stack(errors).abs().mean() < 0.2 * expected.std()
+
+    @torch.inference_mode()
+    def reference_in_bfloat16(chat):
+        inputs = case.inputs(chat).to(torch.bfloat16)
+        return case.load_reference().bfloat16()(**inputs).logits[0, -1].float().log_softmax(-1)
+
+    for chat, result, expected in zip(case.chats.values(), results, case.first_logprobs, strict=True):
+        # Where two experts nearly tie, rounding picks the other one in transformers too.
+        assert is_close(result, expected) or is_close(result, reference_in_bfloat16(chat))
