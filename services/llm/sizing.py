@@ -132,7 +132,7 @@ def size_engine(
         prefill_beside_streams=64 if on_cpu else step_tokens,
         # While the tower runs it has half of the cores, and bounds prefill. In float32, short steps waste little.
         prefill_beside_items=16 if on_cpu and width == 4 else 0,
-        awaits_item=_STEP_OVERHEAD[device.type],
+        item_lead_tokens=_STEP_OVERHEAD[device.type],
         embeddings=embeddings,
         awaited_pages=half_the_cache,
         spare_embeddings=_spare_embeddings(embeddings, settings),

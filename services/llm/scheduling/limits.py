@@ -15,7 +15,7 @@ class SchedulerLimits:
     draft_tokens: int = 0  # The most speculated tokens in one step, among all its sequences.
     step_overhead: int = 0  # What a step costs whatever its size. An accepted draft token saves that much.
     prefill_beside_items: int = 0  # If set, it replaces `prefill_beside_streams` while any embeddings are awaited.
-    awaits_item: int = 0  # Up to so many tokens before an item wait for its embeddings, and take no step of their own.
+    item_lead_tokens: int = 0  # Up to so many tokens before an item are prefilled only with its embeddings.
     # If set, the batch size past which throughput gains little. More sequences start only if all have room to grow.
     saturating: int = 0
     stream_share: int = 0  # If set, the most that one client's or request's streams may cost in a shared step.

@@ -273,7 +273,7 @@ class Scheduler:
         held_back = self.cache.awaiting_snapshots(self._prompts)
         prompts = (s for s in self._prompts if not (s.awaits_mask or s in held_back))
         if not held_back:  # A prompt that others wait for must not wait itself.
-            prompts = (s for s in prompts if not s.is_just_before_awaited_item(self.limits.awaits_item))
+            prompts = (s for s in prompts if not s.is_just_before_awaited_item(self.limits.item_lead_tokens))
         queues = []
         earlier, self._last_prefill = self._last_prefill, {}
         for own in grouped((s for s in prompts if s.computable() > s.computed), client_of):

@@ -24,7 +24,7 @@ _MOST_ROWS = 200  # From the top of a page to its bottom.
 _TOKENS_IN_A_LINE = 20  # Of the lowest lines, of which a real one takes several.
 _TOKENS_ACROSS_THE_PAGE = 180  # In one line of small print, with a token for each character.
 _SPARE_TOKENS = 150  # What an element may have beyond the lines that are counted in the picture.
-_TOKENS_OF_A_REFRAIN = 250  # How long a phrase may repeat in one paragraph, with no evidence for it.
+_MOST_PHRASE_TOKENS = 250  # How long a phrase may repeat in one paragraph, with no evidence for it.
 _FEWEST_ROWS = 3  # Fewer short lines may be a heading and a page number, beside rows that look like prose.
 _GROWING_LINES = 6  # Hardly any outline is so deep.
 # What leaders and rules are drawn with. In a table, a leader may run on through cell after cell.
@@ -196,7 +196,7 @@ class PageLoopDetector:
         repeats = self._symbols[repeat.start + repeat.period :]
         # In one paragraph, only figures truly repeat for long, as in a listing, and only a box can vouch for them.
         is_listing = box and any(symbol.kind == "number" for symbol in repeats)
-        if is_regular and not is_listing and _tokens(repeats) > _TOKENS_OF_A_REFRAIN:
+        if is_regular and not is_listing and _tokens(repeats) > _MOST_PHRASE_TOKENS:
             return self._loop(repeat)
         if box and (room := self._ink.lines_in(box[1])):
             start, (left, _, right, _) = box

@@ -20,7 +20,7 @@ limits = st.tuples(st.integers(12, 24), st.integers(1, 6), st.integers(1, 24), s
 @settings(max_examples=400)
 @given(limits, actions)
 def test_every_sequence_reads_only_its_own_context_and_finishes_and_no_block_leaks(drafts, ahead, limits, actions):
-    simulation, live = Simulation(*limits, drafts, awaits_item=3 * ahead), []
+    simulation, live = Simulation(*limits, drafts, item_lead_tokens=3 * ahead), []
     simulation.plans_ahead = ahead
     for action in actions:
         if action == "step":
@@ -133,7 +133,7 @@ def test_a_long_prompt_takes_small_chunks_beside_a_stream():
 
 @pytest.mark.parametrize(("lead", "waits"), [(2, True), (6, False)])
 def test_a_few_tokens_before_an_item_go_in_one_step_with_its_embeddings(lead, waits):
-    simulation = Simulation(step_tokens=32, awaits_item=4)
+    simulation = Simulation(step_tokens=32, item_lead_tokens=4)
     simulation.add(seq := sequence([1] * lead, "a", [2]))
     assert bool(simulation.step()) != waits
     simulation.deliver(10)
