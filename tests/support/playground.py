@@ -23,7 +23,11 @@ class Script:
     """The page under a prefix, beside an API that sends `replies` in turn. A reply is a Response or a stream's data."""
 
     def __init__(self):
-        self.reset()
+        self.cards = [card(), card(MARKUP)]
+        self.replies = []
+        self.bodies = []
+        self.held = 0
+        self.resume = threading.Event()
         app, outer = FastAPI(), FastAPI()
         add_playground(app)
         app.get("/v1/models")(self.models)
@@ -31,16 +35,14 @@ class Script:
         outer.mount("/behind/a/proxy", app)
         listener = socket.create_server(("127.0.0.1", 0))
         self.root = f"http://127.0.0.1:{listener.getsockname()[1]}/behind/a/proxy/"
-        self.server = uvicorn.Server(uvicorn.Config(outer, log_config=None, loop="asyncio", ws="none"))
+        config = uvicorn.Config(outer, log_config=None, loop="asyncio", ws="none", timeout_graceful_shutdown=1)
+        self.server = uvicorn.Server(config)
         self.thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self.thread.start()
 
-    def reset(self):
-        self.cards = [card(), card(MARKUP)]
-        self.replies = []
-        self.bodies = []
-        self.held = 0
-        self.resume = threading.Event()
+    def close(self):
+        self.server.should_exit = True
+        self.thread.join()
 
     async def models(self):
         return {"data": self.cards}

@@ -1,4 +1,5 @@
 import shutil
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -36,20 +37,13 @@ def page(tab):
     assert not faults
 
 
-@pytest.fixture(scope="package")
-def script_server():
-    script = Script()
-    yield script
-    script.server.should_exit = True
-    script.thread.join()
-
-
 @pytest.fixture
-def script(script_server, page):
-    script_server.reset()
-    page.goto(script_server.root)
-    expect(page.get_by_label("Model")).to_have_value("base")
-    return script_server
+def script(page):
+    """A server for each test, since a request that one test leaves open would take or count as the next one's."""
+    with closing(Script()) as script:
+        page.goto(script.root)
+        expect(page.get_by_label("Model")).to_have_value("base")
+        yield script
 
 
 @pytest.fixture
