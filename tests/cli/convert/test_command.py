@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from foveal.cli.convert.store import FILE_NAME
 from support import pdfs
@@ -429,8 +429,10 @@ def test_only_page_numbers_and_repeats_leave_the_margins(convert, server):
 @pytest.mark.parametrize(("is_scan", "readings"), [(False, 1), (True, 2)])
 def test_a_table_of_zeros_survives(convert, server, is_scan, readings):
     lines = "\n".join(["0 0 0 0"] * 40)
-    put("zeros.pdf", pdfs.pdf(noise(300, 400) if is_scan else lines, font_size=7))
-    server.answer = lambda _: table(["a", "b", "c", "d"], *[["0"] * 4] * 40)
+    scan = Image.new("RGB", (600, 800), "white")
+    ImageDraw.Draw(scan).text((60, 40), lines, "black", font_size=14)
+    put("zeros.pdf", pdfs.pdf(scan if is_scan else lines, font_size=7))
+    server.answer = lambda _: table(["a", "b", "c", "d"], *[["0"] * 4] * 40, box=(10, 10, 490, 490))
     assert convert("zeros.pdf").failure is None
     assert read("zeros.md").count("0") == 160
     assert len(server.bodies) == readings

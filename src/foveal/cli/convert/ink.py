@@ -7,13 +7,14 @@ from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFilter
 
+from foveal.cli.convert.alike import SAMPLES, AlikeLines, Run
+from foveal.cli.convert.masks import ACROSS, DOWN, Mask, count_near, count_runs, grown, long_runs
 from foveal.cli.convert.pages import Box
 
-Mask = NDArray[np.bool_]
+PAGE: Box = (0, 0, 1, 1)
 
-_DOWN, _ACROSS = 0, 1  # The axes.
 _SIDE = 1000  # The picture is looked at as a square of this many pixels.
 _EDGE = 20  # The least step in grey level between neighbouring pixels that counts as ink.
 _LOWEST_LINE = 3  # In pixels. Nothing legible is lower.
@@ -23,7 +24,12 @@ _MARGIN = 4  # A model's box may be this much too small on each side.
 _GUTTER = 16  # The narrowest gap between columns. Those between words are narrower.
 _WIDEST_CHARACTER = 10  # On average, in print whose words are that close.
 _TALLEST_LETTER = 24  # A taller upright stroke is a rule.
-_ALIKE = 0.6  # The correlation from which two lines count as the same text.
+_SHORTEST_RULE = 40
+_MOST_COPIES_ACROSS = 3  # As on a form with a copy for each party.
+_FEWEST_IN_A_COLUMN = 5
+_CELL_GAP = 10  # The narrowest gap between the cells of a row that has dozens.
+_ALIKE = 0.6  # The correlation from which two boxes count as the same text.
+_EQUAL_LINES, _ALIKE_LINES = 0.85, 0.7  # The same for lines that are sought, without and with numbers that change.
 
 
 class Ink:
@@ -33,14 +39,55 @@ class Ink:
         self._png = png
         self._lines: dict[Box, int] = {}
         self._columns: dict[int, list[int]] = {}
+        self._alike: dict[Box, AlikeLines] = {}
+        self._runs: dict[tuple[Box, int, bool], Run] = {}
+
+    @cached_property
+    def _picture(self) -> Image.Image:
+        return Image.open(io.BytesIO(self._png)).convert("L")
 
     @cached_property
     def _grey(self) -> NDArray[np.uint8]:
-        return np.asarray(Image.open(io.BytesIO(self._png)).convert("L").resize((_SIDE, _SIDE), Image.Resampling.BOX))
+        return np.asarray(self._picture.resize((_SIDE, _SIDE), Image.Resampling.BOX))
 
     @cached_property
     def _edges(self) -> Mask:
         return np.abs(np.diff(self._grey.astype(np.int16), axis=1)) >= _EDGE
+
+    @cached_property
+    def _print(self) -> Mask:
+        """The edges without those of specks and upright rules."""
+        edges = self._edges & (count_near(grown(self._edges, 1, ACROSS), 2, DOWN) > 1)
+        return edges & ~long_runs(grown(edges, 1, ACROSS), _TALLEST_LETTER, DOWN)
+
+    @cached_property
+    def _text(self) -> Mask:
+        """The print without the dots of leaders, which are too low to count as text."""
+        return count_near(grown(self._print, 1, ACROSS), 2, DOWN) >= _LOWEST_LINE
+
+    @cached_property
+    def _near_text(self) -> Mask:
+        return grown(grown(self._text, 2, DOWN), 2, ACROSS)
+
+    @cached_property
+    def _slopes(self) -> NDArray[np.float32]:
+        """How the grey level changes from left to right, near text."""
+        wide = self._picture.resize((_SIDE * SAMPLES, _SIDE), Image.Resampling.BICUBIC)
+        slopes = np.diff(np.asarray(wide.filter(ImageFilter.GaussianBlur((1, 0))), np.float32), axis=1)
+        is_near = self._near_text.repeat(SAMPLES, axis=1)
+        return slopes[:, : is_near.shape[1]] * is_near
+
+    @cached_property
+    def _rules(self) -> Mask:
+        """Level rules, whether solid or dotted, and the borders of shaded rows."""
+        steps = np.abs(np.diff(self._grey[:, 1:].astype(np.int16), axis=0, prepend=self._grey[:1, 1:])) >= _EDGE // 2
+        steps &= ~self._near_text
+        return long_runs(grown(grown(steps, 1, DOWN), 2, ACROSS), _SHORTEST_RULE, ACROSS)
+
+    @cached_property
+    def most_cells(self) -> int:
+        """The most cells, filled or only ruled, that any line has."""
+        return int(count_runs(grown(grown(self._edges, 3, DOWN), _CELL_GAP // 2, ACROSS), ACROSS).max())
 
     @cached_property
     def most_lines(self) -> int:
@@ -50,20 +97,48 @@ class Ink:
     def lines_in(self, box: Box) -> int:
         """The lines of text in a box, one below another. Specks make it more."""
         if box not in self._lines:
-            left, top, right, bottom = (round(share * _SIDE) for share in box)
-            edges = self._edges[max(top - _MARGIN, 0) : bottom + _MARGIN, max(left - _MARGIN, 0) : right + _MARGIN]
+            edges = self._edges[_area(box)]
             self._lines[box] = max(_count_lines(edges), _most_lines_in_a_strip(edges))
         return self._lines[box]
+
+    def rules_in(self, box: Box) -> int:
+        """The level rules in a box, one below another."""
+        return int(count_runs(self._rules[_area(box)], DOWN).max(initial=0))
+
+    def times_in(self, box: Box, characters: int, cells: int, is_exact: bool) -> int:
+        """How often a box can have the same text of so many characters and cells, judging by lines that look alike."""
+        if box not in self._alike:
+            rows, columns = _area(box)
+            slopes = self._slopes[rows, columns.start * SAMPLES : columns.stop * SAMPLES]
+            self._alike[box] = AlikeLines((self._print & self._text)[rows, columns], slopes)
+        if (key := (box, characters, is_exact)) not in self._runs:
+            self._runs[key] = self._alike[box].longest_run(characters, _EQUAL_LINES if is_exact else _ALIKE_LINES)
+        run = self._runs[key]
+        return run.times * (self._side_by_side(run, cells) if box == PAGE else 1)
+
+    def _side_by_side(self, run: Run, cells: int) -> int:
+        """In how many of the page's columns a run may be."""
+        if run.times == 1:
+            heights = self._heights(_SIDE)
+            return sum(height >= 0.9 * heights[0] for height in heights[:_MOST_COPIES_ACROSS]) or 1
+        near = self._print[max(run.top - 2 * _MARGIN, 0) : run.bottom + 2 * _MARGIN]
+        (parts,) = count_runs(grown(near.max(axis=0, keepdims=True), _GUTTER // 2, ACROSS), ACROSS)
+        # Each part may be a whole row, of cells too close to tell apart, if there are enough rows to fill a column.
+        return int(parts if parts < cells and run.times >= _FEWEST_IN_A_COLUMN else math.ceil(parts / cells))
 
     def rows_like(self, cells: int, characters: int) -> int:
         """How many rows of so many cells and characters the page has room for, in one table or several side by side."""
         width = math.ceil((characters + 2 * cells) / 8) * 8 * _WIDEST_CHARACTER  # Few widths, since each takes 0.2 s.
-        if width not in self._columns:
-            self._columns[width] = _column_heights(_without_prose(self._edges, width))
-        heights = self._columns[width]
+        heights = self._heights(width)
         if len(heights) < cells:  # The cells are too close to tell apart, so each column may be a whole table.
             return sum(heights)
         return sum(heights[::cells][: len(heights) // cells])
+
+    def _heights(self, width: int) -> list[int]:
+        """The lines in each column whose text is narrower than `width`."""
+        if (width := min(width, _SIDE)) not in self._columns:
+            self._columns[width] = _column_heights(_without_prose(self._print, self._text, width))
+        return self._columns[width]
 
     def has_more_than(self, words: int) -> bool:
         """Whether there is clearly more ink than so many words take, with some specks from a scanner."""
@@ -81,29 +156,15 @@ class Ink:
         return np.diff(self._grey[top:bottom, left:right].sum(axis=0, dtype=np.float64))
 
 
-def _without_prose(edges: Mask, width: int) -> Mask:
-    """Erase specks, upright rules, and text that runs on for `width` without a gutter."""
-    edges = edges & (_count_near(_grown(edges, 1, _ACROSS), 2, _DOWN) > 1)
-    edges &= ~_long_runs(_grown(edges, 1, _ACROSS), _TALLEST_LETTER, _DOWN)
-    # The dots of a leader are too low to count as text.
-    text = _count_near(_grown(edges, 1, _ACROSS), 2, _DOWN) >= _LOWEST_LINE
-    text = _grown(_grown(text, 2, _DOWN), _GUTTER // 2, _ACROSS)
-    return edges & ~_grown(_grown(_long_runs(text, width, _ACROSS), _GUTTER // 2, _ACROSS), 4, _DOWN)
+def _area(box: Box) -> tuple[slice, slice]:
+    left, top, right, bottom = (round(share * _SIDE) for share in box)
+    return slice(max(top - _MARGIN, 0), bottom + _MARGIN), slice(max(left - _MARGIN, 0), right + _MARGIN)
 
 
-def _long_runs(mask: Mask, length: int, axis: int) -> Mask:
-    return _grown(~_grown(~mask, length // 2, axis), length // 2, axis)
-
-
-def _grown(mask: Mask, reach: int, axis: int) -> Mask:
-    return _count_near(mask, reach, axis) > 0
-
-
-def _count_near(mask: Mask, reach: int, axis: int) -> NDArray[np.int32]:
-    """For each pixel, how many are set within `reach` of it along an axis."""
-    totals = np.insert(mask.cumsum(axis, dtype=np.int32), 0, 0, axis)
-    at = np.arange(mask.shape[axis])
-    return totals.take(np.minimum(at + reach + 1, len(at)), axis) - totals.take(np.maximum(at - reach, 0), axis)
+def _without_prose(edges: Mask, text: Mask, width: int) -> Mask:
+    """Erase text that runs on for `width` without a gutter."""
+    text = grown(grown(text, 2, DOWN), _GUTTER // 2, ACROSS)
+    return edges & ~grown(grown(long_runs(text, width, ACROSS), _GUTTER // 2, ACROSS), 4, DOWN)
 
 
 def _column_heights(edges: Mask) -> list[int]:

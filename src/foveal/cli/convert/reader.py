@@ -48,7 +48,7 @@ class PageReader:
         self._model = model
         self._text_layer = text_layer
         self._on_token = on_token
-        self._is_patient = False  # Set once a reading has repeated with no evidence either way.
+        self._doubted = ""  # The readings that repeated with no evidence either way.
         self._best: list[Transcript] = []  # The good text of the reading that got furthest.
 
     async def read(self, whole: View) -> Page:
@@ -80,7 +80,6 @@ class PageReader:
                 self._keep_if_best(transcripts)
                 is_retry = True
             if answer.failure:
-                self._is_patient |= answer.loop is not None and not answer.loop.is_certain
                 return transcripts, answer.failure
         return transcripts, _INCOMPLETE if self._lacks_much(transcripts, ink, is_retry) else ""
 
@@ -132,7 +131,7 @@ class PageReader:
             fields = {"vllm_xargs": ban}
 
         async def read(events: Events) -> _Answer:
-            detector = PageLoopDetector(self._text_layer, Ink(view.png), self._is_patient)
+            detector = PageLoopDetector(self._text_layer, Ink(view.png), self._doubted)
             loop = detector.add(begun)
             reason = None
             async for event in events:
@@ -141,6 +140,7 @@ class PageReader:
                     reason = choice.get("finish_reason") or reason
                     loop = loop or detector.add((choice.get("delta") or {}).get("content") or "")
                 if loop:
+                    self._doubted += "" if loop.is_certain else f"{detector.text}\n"
                     return _Answer(detector.text[: loop.start], _LOOPED, loop)
             if reason == "stop" or fields is _ONE_TOKEN_OF_A_NUMBER:
                 return _Answer(detector.text)

@@ -37,7 +37,7 @@ class Symbol(NamedTuple):
             case "place":
                 return len(self.text) * 2 // 3 - 1
             case "markup":
-                return min(len(self.text) // 4 + 1, 3)
+                return 3 if self.text.startswith(("<t", "</t")) else min(len(self.text) // 4 + 1, 3)
             case "number":
                 return len(self.text)
             case "other":
