@@ -144,6 +144,16 @@ def test_a_chat_model_whose_modules_cannot_be_served_still_chats(copy, caplog, f
         found(folder, "--runner pooling")
 
 
+@pytest.mark.parametrize(("labels", "count"), [(None, 2), ({"0": "sad", "1": "calm", "2": "glad"}, 3)])
+def test_a_classifier_with_several_labels_still_chats(copy, caplog, labels, count):
+    folder = copy("qwen3-reranker-seq-cls", {"config.json": {"id2label": labels, "tie_word_embeddings": True}})
+    checkpoint = found(folder)
+    assert (checkpoint.pooling, checkpoint.fingerprint) == (None, found(folder, "--runner generate").fingerprint)
+    (warning,) = caplog.messages
+    assert f"for chat only, and gives no vectors or scores. It is a classifier with {count} labels" in warning
+    assert loaded(checkpoint).head
+
+
 def test_a_chat_model_is_untouched_unless_a_flag_asks(models, tmp_path):
     chat = tiny_qwen3(tmp_path)
     assert (found(tmp_path).pooling, loaded(chat).pooler) == (None, None)

@@ -165,10 +165,11 @@ class Pooling:
 
 
 def why_only_chat(checkpoint: "Checkpoint") -> str | None:
-    """The fault in a model's Sentence Transformers files, if no flag asks for pooling and the model can still chat."""
+    """Why a model's files name a pooling that cannot be served, if no flag asks for one and the model can chat."""
     if checkpoint.pooling_flags == PoolingFlags():
         try:
-            Modules.of(checkpoint)
+            if not Modules.of(checkpoint).score_tokens:
+                _check_one_label(checkpoint.json("config.json"))
         except StartupError as error:
             return str(error) if _can_generate(checkpoint) else None
     return None
@@ -206,6 +207,13 @@ def _kind(flags: PoolingFlags, asked: Position | None, modules: Modules, config:
 
 def _is_classifier(config: dict[str, Any]) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+
+
+def _check_one_label(config: dict[str, Any]) -> None:
+    is_by_tokens = config.get("classifier_from_token") or config.get("is_original_qwen3_reranker")
+    labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)  # transformers leaves out its default.
+    if _is_classifier(config) and not is_by_tokens and labels > 1:
+        raise StartupError(f"It is a classifier with {labels} labels, and only one with a single label gives scores.")
 
 
 def _late_projection(config: dict[str, Any]) -> str | None:

@@ -59,6 +59,7 @@ def test_frames_are_low_in_detail_answers_are_greedy_and_old_frames_go(foveal, r
     assert done.failure is None
     settings = realtime.events[0]["session"]
     assert (settings["temperature"], settings["instructions"], settings["max_output_tokens"]) == (0, "Count.", 64)
+    assert settings["reasoning"] == {"effort": "none"}
     assert {event["item"]["content"][0]["detail"] for event in realtime.sent("conversation.item.create")} == {"low"}
     assert max(map(len, answers(done))) == 4
     assert answers(done)[-1][-1] == 19

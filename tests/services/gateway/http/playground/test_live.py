@@ -59,6 +59,7 @@ def test_a_question_about_the_camera_repeats_with_its_delay_until_it_is_stopped(
     assert (part["detail"], frame.width) == ("low", 512)
     assert frame.convert("L").getextrema()[1] > 50  # It is not the black of a video that has not begun.
     assert count(sent, "conversation.item.delete") >= 2
+    assert {event["response"]["reasoning"]["effort"] for event in sent if "response" in event} == {"none"}
     page.keyboard.press("Escape")
     wait_for_frames(page, sent, 1)
     asked = count(sent, "response.create")
