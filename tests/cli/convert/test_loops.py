@@ -67,7 +67,7 @@ def test_what_truly_repeats_survives(lines, answer):
     assert feed(PageLoopDetector("\n".join([OPENING, *lines]), ink(lines)), GOOD + answer)[0] is None
     doubt, _ = feed(PageLoopDetector("", ink(lines)), GOOD + answer)
     assert doubt is None or not doubt.is_certain
-    assert feed(PageLoopDetector("", ink(lines), doubted=OPENING), GOOD + answer)[0] is None
+    assert feed(PageLoopDetector("", ink(lines), doubted=[OPENING]), GOOD + answer)[0] is None
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_table_that_runs_past_its_true_end_is_cut_there():
 
 
 def test_a_table_that_is_a_picture_in_a_page_of_text_is_not_judged_by_that_text():
-    detector = PageLoopDetector(OPENING, ink(map(" ".join, ZEROS)), doubted=OPENING)
+    detector = PageLoopDetector(OPENING, ink(map(" ".join, ZEROS)), doubted=[OPENING])
     assert feed(detector, GOOD + table(*ZEROS, box=TABLE_BOX))[0] is None
 
 
@@ -99,7 +99,7 @@ def test_rows_of_figures_that_the_text_layer_lacks_are_doubted_early():
 
 
 def test_even_a_patient_reading_ends_when_the_page_has_no_room_for_more():
-    loop, wasted = feed(PageLoopDetector("", ink(PROSE[:3]), doubted=OPENING), table(*ZEROS * 5))
+    loop, wasted = feed(PageLoopDetector("", ink(PROSE[:3]), doubted=[OPENING]), table(*ZEROS * 5))
     assert loop.is_certain
     assert wasted < 300
 

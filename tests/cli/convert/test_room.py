@@ -16,17 +16,20 @@ PROSE_PAGE = ink(PROSE)
 BOXES = re.compile(r"<loc_\d+>|</?(text|list_item|section_header|otsl)>|<\|ref\|>.*?<\|/det\|>")
 
 
-def survives(scan, answer):
-    """Whether a first reading ends, or else the second, which has the same text."""
-    first = PageLoopDetector("", scan)
-    if not (doubt := feed(first, answer)[0]):
-        return True
-    return not doubt.is_certain and feed(PageLoopDetector("", scan, doubted=first.text), answer)[0] is None
+def survives(scan, answer, readings=2):
+    """Whether one of so many readings, which all have the same text, is left to end."""
+    doubted = []
+    for _ in range(readings):
+        detector = PageLoopDetector("", scan, doubted)
+        if not (loop := feed(detector, answer)[0]):
+            return True
+        doubted += [] if loop.is_certain else [detector.text]
+    return False
 
 
 def run_on_cost(scan, true, more):
     """The tokens that a second reading spends on `more`, after which it has kept all but a line of what is true."""
-    detector = PageLoopDetector("", scan, doubted=true)
+    detector = PageLoopDetector("", scan, doubted=[true])
     loop, _ = feed(detector, true + more)
     assert true[loop.start :].strip().count("\n") <= 2
     return cost(detector.text[len(true) :])
@@ -40,7 +43,7 @@ def test_a_loop_that_comes_again_in_a_second_reading_costs_under_300_tokens(name
     if place != "own boxes":
         pieces = [BOXES.sub("", piece) for piece in pieces]
     good = start[place] + pieces[0]
-    detector = PageLoopDetector("", PROSE_PAGE, doubted=OPENING)
+    detector = PageLoopDetector("", PROSE_PAGE, doubted=[OPENING])
     assert feed(detector, good + "".join(pieces[1:]))[0]
     assert cost(detector.text[len(good) :]) < 300
 
@@ -54,6 +57,7 @@ REPEATS = {
     "a long line": lambda seed: [LONG_LINE] * (10 + 5 * seed),
     "lines that count": lambda seed: [f"{n}. {LONG_LINE}" for n in range(1, 12 + 5 * seed)],
     "a log": lambda seed: [f"{n * 7919 % 2000} {LONG_LINE[:60]} {n * 37 % 99}" for n in range(30)],
+    "numbers of any width": lambda seed: [f"Worker {7 ** (n * 5 % 7)} {LONG_LINE[:50]} in {n}" for n in range(36)],
     "rows that count": lambda seed: [f"{n}   0.50   0.00   12.00" for n in range(1, 37)],
     "zeros that nearly touch": lambda seed: [" ".join(["0.00"] * 16)] * (10 + 5 * seed),
 }
@@ -107,13 +111,25 @@ def test_a_model_that_sticks_at_one_row_of_a_long_table_is_stopped_there(seed):
     rows, scan = scanned_page(seed)
     lines = [f"| {' | '.join(row)} |\n" for row in rows[:3]]
     assert run_on_cost(scan, "".join(lines), lines[-1] * len(rows)) < 300
+    third = PageLoopDetector("", scan, doubted=[lines[0] * 9, lines[1] * 9])  # Each stuck at another row.
+    assert feed(third, "".join(lines) + lines[-1] * len(rows))[0]
+    assert cost(third.text.removeprefix("".join(lines))) < 300
+
+
+@pytest.mark.parametrize("has_box", [False, True])
+def test_equal_rows_that_look_different_survive_if_three_readings_agree(has_box):
+    """As in handwriting. These rows differ altogether."""
+    rows, place, scan = scanned_table(2)
+    rows = [["8:00", "16:30", "8", "0"]] * len(rows)
+    answer = table(*rows, box=place) if has_box else "".join(map(ROW_FORMATS["Markdown"], rows))
+    assert [survives(scan, answer, readings) for readings in (2, 3)] == [False, True]
 
 
 def test_a_paragraph_of_figures_survives_only_if_two_readings_agree():
     true, other = (", ".join(map(str, random.Random(seed).sample(range(1000, 2000), 200))) for seed in range(2))
     scan = scanned_lines(textwrap.wrap(true, 110), seed=0)
     assert survives(scan, true)
-    loop, wasted = feed(PageLoopDetector("", scan, doubted=other), true)
+    loop, wasted = feed(PageLoopDetector("", scan, doubted=[other]), true)
     assert not loop.is_certain
     assert wasted < 300
 
@@ -129,10 +145,11 @@ def test_a_caption_s_box_does_not_bound_its_table():
 def test_a_table_in_a_scan_survives_and_one_that_runs_on_costs_under_300_tokens(seed):
     rows, place, scan = scanned_table(seed)
     true = table(*rows, box=place)
-    assert feed(PageLoopDetector("", scan, doubted=OPENING), true)[0] is None
+    assert feed(PageLoopDetector("", scan, doubted=[OPENING]), true)[0] is None
     for more in (FIGURES, ZEROS):
-        detector = PageLoopDetector("", scan, doubted=OPENING)
-        loop, _ = feed(detector, table(*rows, *more * 5, box=place))
+        text = table(*rows, *more * 5, box=place)
+        detector = PageLoopDetector("", scan, doubted=[text] * 2)
+        loop, _ = feed(detector, text)
         assert loop.is_certain
         assert detector.text[: loop.start].count("<nl>") >= len(rows)
         assert cost(detector.text[len(true) :]) < 300
@@ -151,10 +168,11 @@ def test_without_boxes_a_table_survives_and_one_that_runs_on_costs_under_300_tok
     rows, scan = scanned_page(seed)
     write = list(ROW_FORMATS.values())[seed % len(ROW_FORMATS)]
     true = f"{OPENING}\n\n" + "".join(map(write, rows))
-    assert feed(PageLoopDetector("", scan, doubted=OPENING), f"{true}\n{OPENING}")[0] is None
+    assert feed(PageLoopDetector("", scan, doubted=[OPENING]), f"{true}\n{OPENING}")[0] is None
     for more in (FIGURES, ZEROS):
-        detector = PageLoopDetector("", scan, doubted=OPENING)
-        loop, _ = feed(detector, true + "".join(map(write, more * 5)))
+        text = true + "".join(map(write, more * 5))
+        detector = PageLoopDetector("", scan, doubted=[text] * 2)
+        loop, _ = feed(detector, text)
         assert loop.is_certain
         assert loop.start >= len(true) - 2 * len(write(rows[-1]))
         assert cost(detector.text[len(true) :]) < 300
@@ -170,10 +188,10 @@ def test_without_boxes_a_table_whose_cells_nearly_touch_survives(name):
 def test_without_boxes_rows_of_wide_characters_are_not_taken_for_prose():
     page = ink([*(f"{day} {'W' * 20}" for day in range(1, 31)), "", "7", "8", "9"])  # As wide as 16 Chinese ones.
     answer = "".join(f"{day}日收到北方仓库的货款并已经入账完毕\n" for day in range(1, 31))
-    assert feed(PageLoopDetector("", page, doubted=OPENING), answer)[0] is None
+    assert feed(PageLoopDetector("", page, doubted=[OPENING]), answer)[0] is None
 
 
 def test_without_boxes_rows_with_leaders_are_not_taken_for_prose():
     page = ink([f"Part {number}{' .' * 90} {number * 7}" for number in range(40)])
     answer = "".join(f"| Part {number} | {number * 7} |\n" for number in range(40))
-    assert feed(PageLoopDetector("", page, doubted=OPENING), answer)[0] is None
+    assert feed(PageLoopDetector("", page, doubted=[OPENING]), answer)[0] is None

@@ -15,7 +15,7 @@ from foveal.cli.convert.masks import ACROSS, Mask, grown
 SAMPLES = 2  # Of a line's darkness, for each pixel. With one, equal lines of small print often differ.
 # In pixels, of which the page has 1,000 across.
 _STRIP, _STEP = 360, 160
-_MOST_SHIFT = 20  # A longer number at the start of a line moves the rest.
+_MOST_SHIFT = 48  # A longer number at the start of a line moves the rest.
 _FEWEST_EDGES = 12  # A band with fewer has only specks.
 _DISTANT_LINES = 0.78  # In a photo, equal lines that are far apart may correlate no better.
 
@@ -38,9 +38,9 @@ class AlikeLines:
             for left in range(0, max(edges.shape[1] - _STRIP + _STEP, 1), _STEP)
         ]
 
-    def longest_run(self, characters: int, correlation: float) -> Run:
-        """The most times that any text of so many characters, on one line or on several, is there."""
-        runs = (run for strip in self._strips for run in strip.runs(characters, correlation))
+    def longest_run(self, width: int, correlation: float) -> Run:
+        """The most times that any text is there whose lines, in one strip, are together so wide."""
+        runs = (run for strip in self._strips for run in strip.runs(width, correlation))
         return max(runs, key=lambda run: run.times, default=Run())
 
 
@@ -54,24 +54,23 @@ class _Strip:
         shifts = range(-_MOST_SHIFT * SAMPLES, _MOST_SHIFT * SAMPLES + 1)
         self._correlations = np.max([profiles @ np.roll(profiles, shift, axis=1).T for shift in shifts], axis=0)
 
-    def runs(self, characters: int, correlation: float) -> list[Run]:
+    def runs(self, width: int, correlation: float) -> list[Run]:
         """A run for each number of lines that one repeat may have."""
         runs = []
         for period in range(1, len(self._lines)):
             least = correlation if period == 1 else min(correlation, _DISTANT_LINES)
             twins = _densest(self._correlations.diagonal(period) >= least)
-            # Some strip has a third of the text, and even small print takes three pixels for a character.
-            if twins.size and self._widths[twins].mean() * period >= characters:
+            if twins.size and self._widths[twins].mean() * period >= width:
                 runs.append(Run(int(len(twins) / period + 1.3), *self._lines[twins[len(twins) // 2]]))
         return runs
 
 
 def _densest(has_twin: Mask) -> NDArray[np.intp]:
-    """The lines with a twin, in the stretch where they most outnumber those without."""
+    """The stretch of lines in which those with a twin most outnumber those without, which noise may have spoilt."""
     totals = np.cumsum([0, *np.where(has_twin, 1, -1)])
     end = int(np.argmax(totals - np.minimum.accumulate(totals)))
     start = int(np.argmin(totals[: end + 1]))
-    return start + np.flatnonzero(has_twin[start:end])
+    return np.arange(start, end)
 
 
 def _lines(edges: Mask) -> list[tuple[int, int]]:

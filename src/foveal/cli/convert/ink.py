@@ -24,10 +24,10 @@ _MARGIN = 4  # A model's box may be this much too small on each side.
 _GUTTER = 16  # The narrowest gap between columns. Those between words are narrower.
 _WIDEST_CHARACTER = 10  # On average, in print whose words are that close.
 _TALLEST_LETTER = 24  # A taller upright stroke is a rule.
-_SHORTEST_RULE = 40
+_SHORTEST_RULE = 60
 _MOST_COPIES_ACROSS = 3  # As on a form with a copy for each party.
 _FEWEST_IN_A_COLUMN = 5
-_CELL_GAP = 10  # The narrowest gap between the cells of a row that has dozens.
+_CELL_GAP = 6  # The narrowest gap between the cells of a row that has dozens.
 _ALIKE = 0.6  # The correlation from which two boxes count as the same text.
 _EQUAL_LINES, _ALIKE_LINES = 0.85, 0.7  # The same for lines that are sought, without and with numbers that change.
 
@@ -79,14 +79,15 @@ class Ink:
 
     @cached_property
     def _rules(self) -> Mask:
-        """Level rules, whether solid or dotted, and the borders of shaded rows."""
-        steps = np.abs(np.diff(self._grey[:, 1:].astype(np.int16), axis=0, prepend=self._grey[:1, 1:])) >= _EDGE // 2
-        steps &= ~self._near_text
-        return long_runs(grown(grown(steps, 1, DOWN), 2, ACROSS), _SHORTEST_RULE, ACROSS)
+        """Level rules, solid, dashed or closely dotted, and the borders of shaded rows."""
+        smooth = np.asarray(Image.fromarray(self._grey[:, 1:]).filter(ImageFilter.BoxBlur((2, 0))), np.int16)
+        steps = np.abs(np.diff(smooth, axis=0, prepend=smooth[:1])) >= _EDGE // 2
+        steps &= ~grown(self._near_text, _GUTTER // 2, ACROSS)
+        return long_runs(grown(grown(steps, 1, DOWN), 4, ACROSS), _SHORTEST_RULE, ACROSS)
 
     @cached_property
     def most_cells(self) -> int:
-        """The most cells, filled or only ruled, that any line has."""
+        """The most cells, filled or only ruled, in any line. Cells that nearly touch count as one."""
         return int(count_runs(grown(grown(self._edges, 3, DOWN), _CELL_GAP // 2, ACROSS), ACROSS).max())
 
     @cached_property
@@ -105,19 +106,18 @@ class Ink:
         """The level rules in a box, one below another."""
         return int(count_runs(self._rules[_area(box)], DOWN).max(initial=0))
 
-    def times_in(self, box: Box, characters: int, cells: int, is_exact: bool) -> int:
-        """How often a box can have the same text of so many characters and cells, judging by lines that look alike."""
+    def run_in(self, box: Box, width: int, is_exact: bool) -> Run:
+        """The most times that a box has the same text of at least this width, judging by lines that look alike."""
         if box not in self._alike:
             rows, columns = _area(box)
             slopes = self._slopes[rows, columns.start * SAMPLES : columns.stop * SAMPLES]
             self._alike[box] = AlikeLines((self._print & self._text)[rows, columns], slopes)
-        if (key := (box, characters, is_exact)) not in self._runs:
-            self._runs[key] = self._alike[box].longest_run(characters, _EQUAL_LINES if is_exact else _ALIKE_LINES)
-        run = self._runs[key]
-        return run.times * (self._side_by_side(run, cells) if box == PAGE else 1)
+        if (key := (box, width, is_exact)) not in self._runs:
+            self._runs[key] = self._alike[box].longest_run(width, _EQUAL_LINES if is_exact else _ALIKE_LINES)
+        return self._runs[key]
 
-    def _side_by_side(self, run: Run, cells: int) -> int:
-        """In how many of the page's columns a run may be."""
+    def side_by_side(self, run: Run, cells: int) -> int:
+        """In how many of the page's columns a run may be, if each of its rows has so many cells."""
         if run.times == 1:
             heights = self._heights(_SIDE)
             return sum(height >= 0.9 * heights[0] for height in heights[:_MOST_COPIES_ACROSS]) or 1
@@ -172,7 +172,9 @@ def _column_heights(edges: Mask) -> list[int]:
     lines = {left: _count_lines(edges[:, left : left + _GUTTER]) for left in range(0, _SIDE, _GUTTER // 4)}
     fewest = max(lines.values()) / 3
     columns = (list(lefts) for is_column, lefts in groupby(lines, lambda left: lines[left] > fewest) if is_column)
-    return sorted((_most_lines_in_a_strip(edges[:, lefts[0] : lefts[-1] + _GUTTER]) for lefts in columns), reverse=True)
+    # In a skewed scan, a column's first and last lines stand out to the sides.
+    spans = (slice(max(lefts[0] - _GUTTER // 2, 0), lefts[-1] + 3 * _GUTTER // 2) for lefts in columns)
+    return sorted((_most_lines_in_a_strip(edges[:, span]) for span in spans), reverse=True)
 
 
 def _most_lines_in_a_strip(edges: Mask) -> int:

@@ -7,6 +7,7 @@ then judged by the best evidence there is: its boxes, the PDF's text layer, and 
 import re
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from statistics import fmean
@@ -32,20 +33,20 @@ _PLACE_KEY, _NUMBER_KEY = "\0", "\1"
 class Loop:
     start: int  # The good text ends at this character.
     is_filler: bool = False  # Endless dots, dashes or blanks, after which the answer could go on.
-    is_certain: bool = True  # If not, nothing shows whether the page repeats.
+    is_certain: bool = True  # If not, the page may truly repeat.
 
 
 class PageLoopDetector:
-    """`doubted` has the earlier readings of the page that were stopped at a repeat with no evidence either way.
+    """`doubted` has the page's earlier readings that were stopped at a repeat which may be true.
 
-    After such a reading, a repeat may run for as long as the picture has room for it.
+    After one of them, a repeat runs for as long as the picture shows it, and figures that are in no table go on if that
+    reading had them too. After two that had the same rows, those rows go on for as long as their table has room.
     """
 
-    def __init__(self, text_layer: str, ink: Ink, doubted: str = "") -> None:
+    def __init__(self, text_layer: str, ink: Ink, doubted: Sequence[str] = ()) -> None:
         self.text = ""
         self._ink = ink
-        self._is_patient = bool(doubted)
-        self._doubted_trigrams = set(_trigrams(words(doubted)))
+        self._doubted = [set(_trigrams(words(reading))) for reading in doubted]
         self._has_confirmed_figures = False
         self._symbols: list[Symbol] = []
         # A character for each symbol, so that `str.rfind` does the search. In `_shapes` all numbers are the same.
@@ -141,7 +142,7 @@ class PageLoopDetector:
         return Loop(self._symbols[starts[-grown - 1]].start)
 
     def _judge(self, repeat: Repeat, tail: int) -> Loop | None:
-        has_cells, has_lines = repeat.has_cells, repeat.has_lines
+        has_cells = repeat.has_cells
         boxes = self._repeated_boxes(repeat)
         if boxes and fmean(not _advances(box, before) for box, before, _ in boxes) > 0.5:
             return self._loop(repeat)
@@ -152,25 +153,33 @@ class PageLoopDetector:
         if boxes and fmean(self._ink.looks_alike(box, twin) for box, _, twin in boxes) >= 0.5:
             self._vouched = tail
             return None
-        is_regular = repeat.regular_end() is not None
+        is_regular = repeat.regular_tail() is not None
         if boxes and is_regular:
             return self._loop(repeat)
         has_words = any(symbol.kind == "word" for symbol in repeat.unit)
-        is_figures = not is_regular and has_lines and (has_cells or not has_words)
-        is_unexplained = False  # Whether these are figures that nothing in the picture looks like a table for.
-        if not boxes:
-            box = self._box_around(repeat)
-            room = Room(repeat, self._line_starts, box, self._ink)
-            if (end := room.overrun()) is not None:
-                return Loop(self._symbols[end].start)
-            is_unexplained = not is_regular and not (box or room.has_table() if has_lines else has_cells)
+        is_figures = not is_regular and repeat.has_lines and (has_cells or not has_words)
+        if not boxes and (loop := self._judge_by_room(repeat, tail, is_regular)):
+            return loop
         if repeat.times > self._most_times(repeat, is_figures):
             return self._loop(repeat)
-        if is_unexplained:
-            is_believed = self._is_confirmed(repeat)
-        else:  # Any table of figures has rows of one shape, and is in doubt only if a text layer has all but it.
-            is_believed = self._is_patient or (is_figures and self._share_in_layer(0, repeat.start, False) < 0.7)
-        return None if is_believed else Loop(self._loop(repeat).start, is_certain=False)
+        # Any table of figures has rows of one shape. It is in doubt only if a text layer that has the rest lacks it.
+        if self._doubted or (is_figures and self._share_in_layer(0, repeat.start, in_order=False) < 0.7):
+            return None
+        return Loop(self._loop(repeat).start, is_certain=False)
+
+    def _judge_by_room(self, repeat: Repeat, tail: int, is_regular: bool) -> Loop | None:
+        room = Room(repeat, self._line_starts, self._box_around(repeat), self._ink)
+        if end := room.overrun():
+            return Loop(self._symbols[end].start)
+        if end := room.unseen():
+            may_be_true = repeat.has_cells and room.has_table()
+            if not (may_be_true and self._readings_with(tail) >= 2):
+                return Loop(self._symbols[end].start, is_certain=not may_be_true)
+        if is_regular or room.has_table():
+            return None
+        # Figures that a model makes up differ with the picture. If some were true, the page may have many more.
+        self._has_confirmed_figures = self._has_confirmed_figures or self._readings_with(tail) > 0
+        return None if self._has_confirmed_figures else Loop(self._loop(repeat).start, is_certain=False)
 
     def _most_times(self, repeat: Repeat, is_figures: bool) -> int:
         """A loose bound, which holds even if the picture's lines cannot be told apart."""
@@ -186,12 +195,10 @@ class PageLoopDetector:
         has_ended = is_doctags and any(symbol.text.startswith("</") for symbol in self._symbols[index : repeat.start])
         return None if has_ended else self._boxes[-1]
 
-    def _is_confirmed(self, repeat: Repeat) -> bool:
-        """Whether an earlier reading has the same figures. Those that a model makes up differ with the picture."""
-        if not self._has_confirmed_figures:
-            found = _trigrams([symbol.word for symbol in self._symbols[repeat.start :] if symbol.word])
-            self._has_confirmed_figures = fmean(trigram in self._doubted_trigrams for trigram in found) > 1 / 3
-        return self._has_confirmed_figures
+    def _readings_with(self, tail: int) -> int:
+        """How many of the doubted readings have much the same words as the answer's tail."""
+        found = _trigrams([symbol.word for symbol in self._symbols[tail:] if symbol.word])[2:]
+        return sum(sum(each in reading for each in found) > len(found) / 3 for reading in self._doubted)
 
     def _repeated_boxes(self, repeat: Repeat) -> list[tuple[Box, list[Box], Box]]:
         """The last few boxes of repeated text, each with all the boxes before it and the box of the text's twin."""

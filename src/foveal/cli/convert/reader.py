@@ -48,7 +48,7 @@ class PageReader:
         self._model = model
         self._text_layer = text_layer
         self._on_token = on_token
-        self._doubted = ""  # The readings that repeated with no evidence either way.
+        self._doubted: list[str] = []  # The readings that were stopped at a repeat which may be true.
         self._best: list[Transcript] = []  # The good text of the reading that got furthest.
 
     async def read(self, whole: View) -> Page:
@@ -140,7 +140,8 @@ class PageReader:
                     reason = choice.get("finish_reason") or reason
                     loop = loop or detector.add((choice.get("delta") or {}).get("content") or "")
                 if loop:
-                    self._doubted += "" if loop.is_certain else f"{detector.text}\n"
+                    if not loop.is_certain:
+                        self._doubted.append(detector.text)
                     return _Answer(detector.text[: loop.start], _LOOPED, loop)
             if reason == "stop" or fields is _ONE_TOKEN_OF_A_NUMBER:
                 return _Answer(detector.text)

@@ -13,7 +13,8 @@ CELL = re.compile(r"<([felux]cel|[cr]hed|srow|t[dh]\b.*)>|\|+|&")
 LINE_END = re.compile(r"\n|<nl>|\\\\|<br ?/?>|</(?!t[dh]>|[biu]>|su[bp]>).*>")
 _REPEATS_COMPARED = 12
 _FEWEST_REGULAR_TOKENS = 100
-_MOSTLY_UNCHANGED = 0.7  # Rows that have this share of their characters in common look alike.
+# What has this share of its characters in common looks alike. Rows that do not still get a third reading.
+_UNCHANGED_IN_LINES, _UNCHANGED_IN_ROWS = 0.7, 0.6
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ class Repeat:
     def has_lines(self) -> bool:
         return any(LINE_END.fullmatch(symbol.text) for symbol in self.unit)
 
-    def regular_end(self) -> "Repeat | None":
+    def regular_tail(self) -> "Repeat | None":
         """The last repeats, if their numbers stay the same or count, which a model can do without the page."""
         if self.is_exact:
             return self
@@ -52,17 +53,18 @@ class Repeat:
         is_long = times > 2 and tokens(self.symbols[start:]) >= _FEWEST_REGULAR_TOKENS
         return replace(self, start=start) if is_long else None
 
-    def alike_end(self) -> "Repeat | None":
+    def alike_tail(self) -> "Repeat | None":
         """The last repeats that would look alike in a picture. An exact repeat may have such rows before it."""
         if not self.is_exact:
             # Rows that are mostly zeros, with other figures here and there, need not look alike.
-            end = self if self._is_mostly_words else self.regular_end()
-            return end if end and end._unchanged_share >= _MOSTLY_UNCHANGED else None
+            end = self if self._is_mostly_words else self.regular_tail()
+            least = _UNCHANGED_IN_ROWS if self.has_cells else _UNCHANGED_IN_LINES
+            return end if end and end._unchanged_share >= least else None
         start = self.start
         while start and _is_like(self.symbols[start - 1], self.symbols[start - 1 + self.period]):
             start -= 1
         before = Repeat(self.symbols[: self.start + self.period], start, self.period, is_exact=False)
-        if before.times > 1 and (alike := before.alike_end()):
+        if before.times > 1 and (alike := before.alike_tail()):
             return replace(alike, symbols=self.symbols)
         return self
 

@@ -2,6 +2,7 @@
 
 from itertools import pairwise, takewhile
 
+from foveal.cli.convert.alike import Run
 from foveal.cli.convert.ink import PAGE, Ink
 from foveal.cli.convert.pages import Box
 from foveal.cli.convert.repeats import CELL, Repeat, characters, filled_cells, tokens
@@ -11,7 +12,7 @@ _SPARE_TOKENS = 100  # What an answer may have beyond the room that is counted i
 _SPARE_ROW_TOKENS = 150  # The same for a count of all lines, which misses some in a skewed scan.
 _MOST_PHRASE_TOKENS = 200  # How long a phrase may repeat in one paragraph, with no evidence for it.
 _TOKENS_ACROSS_THE_PAGE = 180  # In one line of small print, with a token for each character.
-_LISTING_CHARACTERS = 100  # Alike lines that have no room for so many are not a listing's.
+_LISTING_LINE, _WIDE_LINE = 100, 250  # Widths in pixels, of which the page has 1,000.
 _FEWEST_ROWS = 3  # Fewer short lines may be a heading and a page number.
 
 
@@ -28,35 +29,56 @@ class Room:
         self._box = box[1] if box else PAGE
 
     def overrun(self) -> int | None:
-        """The index of the first symbol that the picture has no room for, once the answer is well past it."""
-        repeat = self._repeat
-        if repeat.has_lines:
-            ends = [(self._end_of_repeats(), _SPARE_TOKENS), (self._end_of_rows(), _SPARE_ROW_TOKENS)]
-        elif repeat.has_cells:
-            ends = [(repeat.end_of(self._ink.most_cells), _SPARE_TOKENS)]
-        else:
-            ends = [self._end_of_phrases()]
-        return min((end for end, spare in ends if end and tokens(self._symbols[end:]) > spare), default=None)
+        """The index of the first symbol that has no room, whatever the picture's lines say, once well past it."""
+        if self._repeat.has_lines:
+            return self._if_past(self._end_of_rows(), _SPARE_ROW_TOKENS)
+        return None if self._repeat.has_cells else self._paragraph_overrun()
+
+    def unseen(self) -> int | None:
+        """Likewise for the first repeat that the picture does not show. In handwriting, it shows none."""
+        if self._repeat.has_lines:
+            return self._if_past(self._end_of_repeats(), _SPARE_TOKENS)
+        if self._repeat.has_cells:
+            return self._if_past(self._repeat.end_of(self._ink.most_cells), _SPARE_TOKENS)
+        return None
 
     def has_table(self) -> bool:
+        """Whether the repeat may be part of a table that is on the page."""
+        if not self._repeat.has_lines:
+            return self._repeat.has_cells
+        return self._box_end is not None or self._has_columns()
+
+    def _has_columns(self) -> bool:
         """Whether the page has columns as narrow as the repeat's cells."""
         widest = max(map(_width, filled_cells(self._repeat.unit)), default=0)
         return self._ink.rows_like(1, widest) >= _FEWEST_ROWS
 
+    def _if_past(self, end: int | None, spare: int) -> int | None:
+        return end if end and tokens(self._symbols[end:]) > spare else None
+
     def _end_of_repeats(self) -> int | None:
         """Blank rows show as rules, and rows that hardly change as lines that look alike."""
         repeat = self._repeat
-        if not (length := characters(repeat.unit)):
+        if not characters(repeat.unit):
             rules = self._ink.rules_in(self._box)
             # A row may have only signs, such as dashes, or boxes to tick.
             has_signs = any(_width([symbol]) and not CELL.fullmatch(symbol.text) for symbol in repeat.unit)
             return repeat.end_of(max(rules, self._ink.lines_in(self._box) if has_signs else 1))
         # Rows that only count may change too much to look alike, but they do look like a table.
-        if not (alike := repeat.alike_end() or (None if self.has_table() else repeat.regular_end())):
+        if not (alike := repeat.alike_tail() or (None if self._has_columns() else repeat.regular_tail())):
             return None
         cells = len(filled_cells(repeat.unit)) if repeat.has_cells else 1
+        run = self._run_of(alike.is_exact)
+        times = run.times * (self._ink.side_by_side(run, cells) if self._box_end is None else 1)
         # A passage may come twice without looking alike, since its lines may break elsewhere.
-        return alike.end_of(max(self._ink.times_in(self._box, length, cells, alike.is_exact), 2))
+        return alike.end_of(max(times, 2))
+
+    def _run_of(self, is_exact: bool) -> Run:
+        unit = self._repeat.unit
+        longest = max(map(characters, filled_cells(unit)), default=0)
+        # The smallest print takes three pixels for a character. A strip has a third of any row, and most of any cell.
+        width = max(characters(unit), min(longest * 5 // 2, _WIDE_LINE))
+        return self._ink.run_in(self._box, width, is_exact)
 
     def _end_of_rows(self) -> int | None:
         """Each row takes a line of the picture, whatever it has in it."""
@@ -67,6 +89,8 @@ class Room:
             room = room if room >= _FEWEST_ROWS else self._ink.lines_in(PAGE)
         else:
             return None
+        if 0 < room < len(rows):  # Large print may have been taken for prose.
+            room = max(room, self._run_of(is_exact=False).times)
         return self._symbols.index(rows[room][0]) if 0 < room < len(rows) else None
 
     def _rows_like_the_repeat(self) -> list[list[Symbol]]:
@@ -84,16 +108,16 @@ class Room:
         starts = [start, *(index for index in self._line_starts if index > start)]
         return [row for begin, end in pairwise(starts) if characters(row := self._symbols[begin:end])]
 
-    def _end_of_phrases(self) -> tuple[int, int]:
+    def _paragraph_overrun(self) -> int | None:
         """In one paragraph, only figures truly repeat for long, as in a listing, whose box then has alike lines."""
-        regular, (left, _, right, _) = self._repeat.regular_end(), self._box
+        regular, (left, _, right, _) = self._repeat.regular_tail(), self._box
         lines = 0
         if not regular:
             lines = self._ink.lines_in(self._box)
         elif self._box_end is not None and any(symbol.kind == "number" for symbol in regular.unit):
-            lines = self._ink.times_in(self._box, _LISTING_CHARACTERS, 1, regular.is_exact)
+            lines = self._ink.run_in(self._box, _LISTING_LINE, regular.is_exact).times
         room = int(lines * (right - left) * _TOKENS_ACROSS_THE_PAGE) if lines >= _FEWEST_ROWS else 0
-        return (regular or self._repeat).end_of(1), max(room + _SPARE_TOKENS, _MOST_PHRASE_TOKENS)
+        return self._if_past((regular or self._repeat).end_of(1), max(room + _SPARE_TOKENS, _MOST_PHRASE_TOKENS))
 
 
 def _width(symbols: list[Symbol]) -> int:
