@@ -195,3 +195,15 @@ def test_without_boxes_rows_with_leaders_are_not_taken_for_prose():
     page = ink([f"Part {number}{' .' * 90} {number * 7}" for number in range(40)])
     answer = "".join(f"| Part {number} | {number * 7} |\n" for number in range(40))
     assert feed(PageLoopDetector("", page, doubted=[OPENING]), answer)[0] is None
+
+
+def test_any_jumble_of_repeats_and_boxes_gets_a_verdict():
+    pieces = [*"|.-&\n ", "0", "word", "<nl>", "<fcel>", "<ecel>", "<tr>", "</tr>", "<td>", "</td>", "</text>", "{n}"]
+    scans = [PROSE_PAGE, ink([])]
+    for seed in range(120):
+        pick = random.Random(seed)
+        start = pick.choice(["", "<otsl>" + "".join(f"<loc_{pick.choice([0, 40, 45, 500, 900])}>" for _ in range(4))])
+        unit = "".join(pick.choices(pieces, k=pick.randrange(1, 9)))
+        text = start + "".join(unit.format(n=pick.choice([n, n, seed % 2 * 77 + n])) for n in range(300))
+        loop = PageLoopDetector("", scans[seed % 5 == 0], [text] * (seed % 3)).add(text)
+        assert loop is None or len(start) <= loop.start < len(text), seed

@@ -13,7 +13,8 @@ CELL = re.compile(r"<([felux]cel|[cr]hed|srow|t[dh]\b.*)>|\|+|&")
 LINE_END = re.compile(r"\n|<nl>|\\\\|<br ?/?>|</(?!t[dh]>|[biu]>|su[bp]>).*>")
 _REPEATS_COMPARED = 12
 _FEWEST_REGULAR_TOKENS = 100
-# What has this share of its characters in common looks alike. Rows that do not still get a third reading.
+# Repeats with this share of their characters in common should look alike. A table's rows may have less, since
+# a third reading saves them if they do not.
 _UNCHANGED_IN_LINES, _UNCHANGED_IN_ROWS = 0.7, 0.6
 
 

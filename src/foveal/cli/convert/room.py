@@ -29,13 +29,16 @@ class Room:
         self._box = box[1] if box else PAGE
 
     def overrun(self) -> int | None:
-        """The index of the first symbol that has no room, whatever the picture's lines say, once well past it."""
+        """The index of the symbol at which the picture's lines are used up, if the answer is well past it."""
         if self._repeat.has_lines:
             return self._if_past(self._end_of_rows(), _SPARE_ROW_TOKENS)
         return None if self._repeat.has_cells else self._paragraph_overrun()
 
     def unseen(self) -> int | None:
-        """Likewise for the first repeat that the picture does not show. In handwriting, it shows none."""
+        """The index of the first repeat that the picture does not show, if the answer is well past it.
+
+        This is stricter than `overrun`, but wrong for handwriting, in which equal lines do not look alike.
+        """
         if self._repeat.has_lines:
             return self._if_past(self._end_of_repeats(), _SPARE_TOKENS)
         if self._repeat.has_cells:
@@ -76,7 +79,7 @@ class Room:
     def _run_of(self, is_exact: bool) -> Run:
         unit = self._repeat.unit
         longest = max(map(characters, filled_cells(unit)), default=0)
-        # The smallest print takes three pixels for a character. A strip has a third of any row, and most of any cell.
+        # Lines are compared in strips of a third of the page, and the smallest print takes three pixels a character.
         width = max(characters(unit), min(longest * 5 // 2, _WIDE_LINE))
         return self._ink.run_in(self._box, width, is_exact)
 
