@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from foveal.cli.convert.masks import ACROSS, Mask, grown
 
-SAMPLES = 2  # Of a line's darkness, for each pixel. With one, equal lines of small print often differ.
+SAMPLES = 2  # How often a line's darkness is sampled in each pixel. With one, equal lines of small print often differ.
 # In pixels, of which the page has 1,000 across.
 _STRIP, _STEP = 360, 160
 _MOST_SHIFT = 48  # A longer number at the start of a line moves the rest.
 _FEWEST_EDGES = 12  # A band with fewer has only specks.
+_MISSING_LINES = 0.3  # A repeat still counts if this share of its lines has no twin.
 _DISTANT_LINES = 0.78  # In a photo, equal lines that are far apart may correlate no better.
 
 
@@ -25,7 +26,7 @@ class Run:
     """Text that is there several times, one below another."""
 
     times: int = 1
-    top: int = 0  # Of one line in the middle.
+    top: int = 0  # `top` and `bottom` are those of a line in the middle of the run.
     bottom: int = 0
 
 
@@ -39,7 +40,7 @@ class AlikeLines:
         ]
 
     def longest_run(self, width: int, correlation: float) -> Run:
-        """The most times that any text is there whose lines, in one strip, are together so wide."""
+        """The text that repeats most often, of those whose lines in one strip add up to `width` pixels or more."""
         runs = (run for strip in self._strips for run in strip.runs(width, correlation))
         return max(runs, key=lambda run: run.times, default=Run())
 
@@ -61,12 +62,13 @@ class _Strip:
             least = correlation if period == 1 else min(correlation, _DISTANT_LINES)
             twins = _densest(self._correlations.diagonal(period) >= least)
             if twins.size and self._widths[twins].mean() * period >= width:
-                runs.append(Run(int(len(twins) / period + 1.3), *self._lines[twins[len(twins) // 2]]))
+                times = 1 + int(len(twins) / period + _MISSING_LINES)
+                runs.append(Run(times, *self._lines[twins[len(twins) // 2]]))
         return runs
 
 
 def _densest(has_twin: Mask) -> NDArray[np.intp]:
-    """The stretch of lines in which those with a twin most outnumber those without, which noise may have spoilt."""
+    """The stretch in which lines with a twin most outnumber the others. It spans lines that noise has spoilt."""
     totals = np.cumsum([0, *np.where(has_twin, 1, -1)])
     end = int(np.argmax(totals - np.minimum.accumulate(totals)))
     start = int(np.argmin(totals[: end + 1]))

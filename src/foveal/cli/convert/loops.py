@@ -147,7 +147,7 @@ class PageLoopDetector:
         if boxes and fmean(not _advances(box, before) for box, before, _ in boxes) > 0.5:
             return self._loop(repeat)
         in_order = repeat.is_exact and not has_cells  # A text layer may give a table column by column.
-        if self._layer_has_start_of(repeat, has_cells, in_order):
+        if self._layer_has_start_of(repeat, in_order):
             share = self._share_in_layer(tail, len(self._symbols), in_order)
             return None if share > 0.5 else self._loop(repeat, by_layer=True, in_order=in_order)
         if boxes and fmean(self._ink.looks_alike(box, twin) for box, _, twin in boxes) >= 0.5:
@@ -215,7 +215,7 @@ class PageLoopDetector:
         found = [self._in_layer[index][in_order] for index in range(start, end) if index in self._in_layer]
         return fmean(found) if found else 0
 
-    def _layer_has_start_of(self, repeat: Repeat, has_cells: bool, in_order: bool) -> bool:
+    def _layer_has_start_of(self, repeat: Repeat, in_order: bool) -> bool:
         """Whether the text layer can judge. It may be garbled or a mere stamp, and a table may be a pasted picture."""
         end = repeat.start + repeat.period
         if not any(index in self._in_layer for index in range(repeat.start, end)):
@@ -223,7 +223,7 @@ class PageLoopDetector:
         # The second time counts too, since the words before the first may have been misread.
         if any(self._share_in_layer(at, at + repeat.period, in_order) >= 0.7 for at in (repeat.start, end)):
             return True
-        return not has_cells and self._share_in_layer(0, repeat.start, in_order=False) >= 0.7
+        return not repeat.has_cells and self._share_in_layer(0, repeat.start, in_order=False) >= 0.7
 
     def _loop(self, repeat: Repeat, by_layer: bool = False, in_order: bool = False) -> Loop:
         """Keep the first of the repeats and those that the evidence vouches for, up to the end of a line."""
@@ -235,9 +235,9 @@ class PageLoopDetector:
         return Loop(self._symbols[end].start)
 
 
-def _trigrams(words: list[str]) -> list[tuple[str, ...]]:
+def _trigrams(text: list[str]) -> list[tuple[str, ...]]:
     """Each word, after the two before it."""
-    return list(zip(["", "", *words], ["", *words], words, strict=False))
+    return list(zip(["", "", *text], ["", *text], text, strict=False))
 
 
 def _has_grown(line: str, before: str) -> bool:
